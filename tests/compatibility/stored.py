@@ -1,23 +1,6 @@
-"""The runs whose `model_dir`s are kept in `format_1/`, just as release 1 left them.
+"""The stored runs on TensorFlow and on a runner of one's own, and their code. See `folders`."""
 
-Users have such folders, so a test that fails on one is never mended by writing it again. To add a
-run, copy this folder into a checkout of release 1, write the run there, and copy it back:
-
-    git worktree add ../release-1 dc1218b
-    cp -r tests/compatibility ../release-1/tests/
-    cd ../release-1 && python -m tests.compatibility.stored NAME ...
-
-Each job function runs one job in `run/`, and returns its result and the numbers that it ended on.
-"""
-
-import contextlib
-import dataclasses
-import shutil
-import signal
 import sys
-import tempfile
-from collections.abc import Callable
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -25,13 +8,9 @@ import tensorflow as tf
 
 import budget
 import tpu
-from tests.simulation import At, rows
-
-FORMAT_1 = Path(__file__).resolve().with_name("format_1")
-
-# The stored weights come from this data and these models, so no other test shares them.
-X = np.sin(np.arange(176.0) ** 2).reshape(44, 4).astype("float32")
-Y = X[:, :1] * X[:, 1:2]
+from tests.compatibility.folders import Run, X, Y, write
+from tests.compatibility.models import best_weights, dense, frozen_table, network, weights
+from tests.simulation import rows
 
 
 def batches(shuffle=False):
@@ -40,24 +19,11 @@ def batches(shuffle=False):
     return (examples.shuffle(44, seed=1) if shuffle else examples).batch(8)
 
 
-def dense(units, seed, activation=None):
-    initializer = keras.initializers.GlorotUniform(seed)
-    return keras.layers.Dense(units, activation, kernel_initializer=initializer)
-
-
-def network(**adam):
-    keras.utils.set_random_seed(0)
-    layers = [dense(5, 1, "tanh"), keras.layers.Dropout(0.25, seed=2), dense(1, 3)]
-    model = keras.Sequential([keras.Input((4,)), *layers])
-    model.compile(keras.optimizers.Adam(0.02, **adam), "mse", metrics=["mae"])
-    return model
-
-
 def fit(model, train, loop_form="graph", **options):
     result = tpu.fit(
         model, train, model_dir="run", steps_per_loop=5, loop_form=loop_form, **options
     )
-    return result, {"weights": np.concatenate([array.ravel() for array in model.get_weights()])}
+    return result, weights(model)
 
 
 def stages(hooks=()):
@@ -203,30 +169,26 @@ def averaged(hooks=()):
     return fit(model, batches(), validation=batches(), max_epochs=2, hooks=hooks)
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
-    """A job function, and how its first job ended. With neither step, that job finished."""
-
-    job: Callable
-    terminated_at: int | None = None
-    killed_at: int | None = None
-
-    def write(self, target):
-        def keep(engine=None):
-            shutil.copytree("run", target)
-
-        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-            if self.killed_at:
-                self.job([At(self.killed_at, keep)])  # A kill leaves what is on disk just then.
-            elif self.terminated_at:
-                self.job([At(self.terminated_at, lambda _: signal.raise_signal(signal.SIGTERM))])
-                keep()
-            else:
-                self.job()
-                keep()
+def arrays(hooks=()):
+    return fit(network(), (X, Y), batch_size=8, max_epochs=5, hooks=hooks)
 
 
-UNFINISHED = {
+def keep_best(hooks=()):
+    options = {"validation": (X, -Y), "keep_best": "val_loss", "patience": 4, "max_epochs": 20}
+    result, numbers = fit(network(), batches(), checkpoint_every="1epoch", hooks=hooks, **options)
+    return result, {**numbers, **best_weights()}
+
+
+def frozen(hooks=()):
+    model, data = frozen_table()
+    return fit(model, data, batch_size=8, max_steps=20, checkpoint_every="10steps", hooks=hooks)
+
+
+def iterator(hooks=()):
+    return fit(network(), batches(shuffle=True), max_epochs=5, hooks=hooks)
+
+
+_IN_BOTH_FORMATS = {
     "between_stages": Run(stages, killed_at=15),
     "second_stage": Run(stages, terminated_at=17),
     "callbacks": Run(callbacks, killed_at=45),
@@ -235,9 +197,14 @@ UNFINISHED = {
     "custom_step": Run(custom_step, terminated_at=9),
     "own_runner": Run(own_runner, killed_at=35),
 }
-RUNS = {**UNFINISHED, "finished": Run(averaged)}
+UNFINISHED = {
+    **{f"format_{n}/{name}": run for n in (1, 2) for name, run in _IN_BOTH_FORMATS.items()},
+    "format_2/arrays": Run(arrays, terminated_at=14),
+    "format_2/keep_best": Run(keep_best, killed_at=20),
+    "format_2/frozen": Run(frozen, killed_at=15),
+    "format_2/iterator": Run(iterator, terminated_at=14),
+}
+FINISHED = {f"format_{n}/finished": Run(averaged) for n in (1, 2)}
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or RUNS:
-        shutil.rmtree(FORMAT_1 / name, ignore_errors=True)
-        RUNS[name].write(FORMAT_1 / name)
+    write(UNFINISHED | FINISHED, sys.argv[1:])
