@@ -1,7 +1,7 @@
 """Decides how long each loop is, what is due, and when to stop. It needs no TensorFlow."""
 
 from budget.engine import Engine
-from budget.errors import DamagedCheckpointError, UsageError
+from budget.errors import DamagedCheckpointError, DivergedError, Stopped, UsageError
 from budget.hooks import Hook
 from budget.progress import Progress
 from budget.runner import Loop, Runner
@@ -25,6 +25,7 @@ from budget.triggers import (
 __all__ = [
     "And",
     "DamagedCheckpointError",
+    "DivergedError",
     "Engine",
     "EveryEpoch",
     "EverySeconds",
@@ -41,6 +42,7 @@ __all__ = [
     "Runner",
     "SeveralIteration",
     "Stage",
+    "Stopped",
     "StreamTableFormatter",
     "Trigger",
     "UsageError",

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from budget import log
-from budget.errors import UsageError
+from budget.errors import DivergedError, Stopped, UsageError, shown
 from budget.hooks import Hook, HookList
 from budget.job.agenda import Agenda
 from budget.job.host import Host
@@ -18,7 +18,7 @@ from budget.progress import Progress
 from budget.runner import Runner
 from budget.stages import Stage
 from budget.status import Phase
-from budget.stops import Stop
+from budget.stops import OUT_OF_TIME_STATUS, Stop
 from budget.store.summary import Result
 from budget.timing.clock import Clock
 from budget.triggers import Trigger
@@ -59,6 +59,8 @@ class Engine:
         host: Host | None = None,
         **options: Any,
     ) -> None:
+        if not isinstance(runner, Runner):
+            raise UsageError(f"runner: expected an instance of budget.Runner, got {shown(runner)}.")
         self.runner = runner
         self.config = Config.from_keywords(options)
         self.stages = tuple(stages) or (Stage(),)
@@ -72,7 +74,13 @@ class Engine:
             self.register_hook(hook)
 
     def run(self) -> Result:
-        """Runs this job. Outside a binary, Ctrl-C saves and then raises `KeyboardInterrupt`."""
+        """Runs this job, and returns only if the run has finished or the job's time is up.
+
+        Raises:
+            Stopped: After the save that follows a signal, a pause or a lost device.
+            KeyboardInterrupt: In its place, after Ctrl-C.
+            DivergedError: If the weights are not finite, or the loss stays so.
+        """
         if self._parts.journal.phase is not Phase.NEW:
             raise UsageError("An Engine runs once. Make a new one to resume.")
         self._agenda.check(self.runner)
@@ -86,9 +94,17 @@ class Engine:
             self._host.hand_over()
             result, was_launched = self._parts.life.run()
             if was_launched and is_chief:
-                self._parts.console.farewell(result, is_paced=self.runner.uses_budget_share)
-        if self._parts.inbox.urgent_stop is Stop.INTERRUPTED and not signals.owns_process:
+                self._parts.console.farewell(result, is_paced=self._parts.course.is_paced)
+            # One that came while the job was closing is meant for the program all the same.
+            signal = None if signals.owns_process else signals.poll()
+        if result.exit_status == Stop.NON_FINITE.status:
+            raise DivergedError(self._parts.course.health.verdict(result), result)
+        if signal is Stop.INTERRUPTED:
             raise KeyboardInterrupt
+        if result.exit_status and result.exit_status != OUT_OF_TIME_STATUS:
+            raise Stopped(result.exit_status, result)
+        if signal:
+            raise Stopped(int(signal.status), result)
         return result
 
     def register_hook(self, hook: Hook, *, before: str | None = None) -> None:
@@ -168,13 +184,23 @@ class Engine:
         )
 
     @property
+    def is_evaluated(self) -> bool:
+        """Whether `val_metrics` are of the present step."""
+        position = self._parts.course.position
+        return position.evaluated_step == position.step or bool(self._parts.journal.evaluated_now)
+
+    @property
     def budget_share(self) -> float:
-        """The share of the run's budget that is spent, from 0 to 1."""
-        return self._parts.course.horizon.share_at(self.progress.secs)
+        """From 0 to 1: what is spent of the run's time or of its steps, whichever is more."""
+        return self._parts.course.share_line[0]
 
     @property
     def budget_share_per_step(self) -> float:
-        return self._parts.course.horizon.share_per_sec * (self.progress.step_secs or 0.0)
+        return self._parts.course.share_line[1]
+
+    def era_of(self, metric: str) -> int:
+        """It rises when the validation data or the loss has changed, and old scores are void."""
+        return self._parts.course.position.era_of(metric)
 
     @property
     def expected_job_secs(self) -> float:

@@ -20,6 +20,28 @@ class UsageError(ValueError):
     """Bad input. A binary prints the message alone and exits with status 1."""
 
 
+class Stopped(SystemExit):
+    """A signal, a pause or a lost device or worker ended the job. The same call resumes the run.
+
+    If nothing catches it, the process exits with the status `code`, and prints no traceback.
+    """
+
+    def __init__(self, code: int, result: Any) -> None:
+        super().__init__(code)
+        self.result = result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.code, self.result)
+
+
+class DivergedError(Exception):
+    """The weights are not finite, or the loss stays so. `result` says how far the run came."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
 class DamagedCheckpointError(Exception):
     """A checkpoint was completed but cannot be read. The one before it is tried."""
 

@@ -31,11 +31,17 @@ class Hook:
             evaluation too. Where that comes depends on the clock, so it must leave no trace.
         wants_running_metrics: Whether training metrics must never start afresh with a loop, even
             where the data has no epochs. They then cover the epoch, or else the whole run.
+        wants_finite_loss: Whether a loss that is not finite must end the run as a divergence,
+            even while the weights are finite.
+        replaces_last_weights: Whether `Runner.finalize` may put other weights in place of those
+            that `judge_last_step` saw. The job then keeps time for two closing evaluations.
     """
 
     trigger: Trigger | None = None
     joins_closing_evaluation: bool = False
     wants_running_metrics: bool = False
+    wants_finite_loss: bool = False
+    replaces_last_weights: bool = False
     _name: str | None = None
 
     def __init__(self, name: str | None = None, *, trigger: Trigger | None = None) -> None:
@@ -75,6 +81,11 @@ class Hook:
     def keeps_run_ended(self, state: Any) -> bool:
         """Whether the run is over, given this hook's stored state. Asked before a resume."""
         return False
+
+    def judge_last_step(self, engine: Engine) -> None:
+        """Called as the run finishes: after its last step is evaluated, if there was time for that,
+        and before the weights are turned into those to publish.
+        """
 
     def before_launch(self, engine: Engine) -> None: ...
     def after_launch(self, engine: Engine) -> None: ...
@@ -191,7 +202,8 @@ class HookList:
             raise UsageError(f"before: expected one of the hooks {names}, got {shown(before)}.")
         self._hooks.insert(len(names) if before is None else names.index(before), hook)
         self._listeners = {
-            point: [known for known in self._hooks if known.listens_to(point)] for point in POINTS
+            point: [known for known in self._hooks if known.listens_to(point)]
+            for point in (*POINTS, "judge_last_step")
         }
 
     def at(self, *points: str) -> list[Hook]:

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from typing import TextIO
 
@@ -45,25 +46,48 @@ def handlers_following(stream: TextIO, stand_in: TextIO) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def shown_in_library(verbose: bool | None) -> Iterator[None]:
-    """Shows our log in a program that has not set up logging. None leaves logging as it is."""
-    if verbose is None:
-        yield
-        return
-    handler, level = logging.StreamHandler(), logger.level
-    if not sys.stderr.isatty():  # On a terminal, absl's prefix would take most of each line.
-        handler.setFormatter(absl_logging.PythonFormatter())
-    logger.setLevel(logging.INFO if verbose else logging.WARNING)
-    alone = not logger.hasHandlers()
-    if alone:
+class _LibraryCalls:
+    """Calls may overlap, in threads. The first changes the logger, and the last puts it back."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._levels: list[int] = []
+        self._undo = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def shown(self, verbose: bool | None) -> Iterator[None]:
+        """Shows our log in a program that has not set up logging. None leaves logging as it is."""
+        if verbose is None:
+            yield
+            return
+        level = logging.INFO if verbose else logging.WARNING
+        with self._lock:
+            if not self._levels:
+                self._take_over()
+            self._levels.append(level)
+            logger.setLevel(min(self._levels))
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._levels.remove(level)
+                if self._levels:
+                    logger.setLevel(min(self._levels))
+                else:
+                    self._undo.close()
+
+    def _take_over(self) -> None:
+        self._undo.callback(logger.setLevel, logger.level)
+        if logger.hasHandlers():
+            return
+        handler = logging.StreamHandler()
+        if not sys.stderr.isatty():  # On a terminal, absl's prefix would take most of each line.
+            handler.setFormatter(absl_logging.PythonFormatter())
         logger.addHandler(handler)
+        self._undo.callback(logger.removeHandler, handler)
         # A library may give the root logger a handler meanwhile, which would print lines twice.
+        self._undo.callback(setattr, logger, "propagate", logger.propagate)
         logger.propagate = False
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-        if alone:
-            logger.removeHandler(handler)
-            logger.propagate = True
+
+
+shown_in_library = _LibraryCalls().shown

@@ -40,6 +40,21 @@ class Loop:
     input_wait_secs: float | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class Checksum:
+    """A setting that is too large to show, such as data or a traced step.
+
+    Attributes:
+        value: None until it is known, as for data that no pass has read yet.
+        change: The sentence that says that it has changed.
+        given: All else that the value follows from. Two are compared only if this is the same.
+    """
+
+    value: str | None
+    change: str
+    given: str = ""
+
+
 class Runner(abc.ABC):
     """Runs steps on a device. Only `train` is required; each other method adds one ability.
 
@@ -52,6 +67,8 @@ class Runner(abc.ABC):
             itself. The engine keeps checksums of all others.
         compile_cache_folder: A local folder in which the framework keeps what it compiles, a file
             for each program. The engine carries those files from job to job.
+        machine_settings: Those of `settings` that come with the machine, such as a version. A
+            finished run is still the same run when they differ.
     """
 
     steps_per_epoch: int | None = None
@@ -59,6 +76,7 @@ class Runner(abc.ABC):
     is_chief: bool = True
     self_checked_files: Sequence[str] = ()
     compile_cache_folder: str | None = None
+    machine_settings: Sequence[str] = ()
 
     @abc.abstractmethod
     def train(self, steps: int) -> Loop:
@@ -146,7 +164,10 @@ class Runner(abc.ABC):
         return None
 
     def weights_are_finite(self) -> bool:
-        """Asked before each save: the last update may have diverged while its loss had not."""
+        """Asked before each save, and after a loss that is not finite.
+
+        Without this method, such a loss ends the run at once.
+        """
         return True
 
     def finalize(self) -> bool:
@@ -171,9 +192,12 @@ class Runner(abc.ABC):
         return values
 
     def settings(self) -> Mapping[str, Any]:
-        """What the weights depend on, such as the seed, as JSON values. Asked after `seek`.
+        """What the weights depend on, such as the seed, as JSON values.
 
-        A resume names each that differs from the last job's. None stands for one not known.
+        A resume names each that differs from the last job's, and a finished run is refused. None
+        stands for one not known. Scores are never compared across a change of a setting whose name
+        begins with `validation`, nor losses across one of `loss`. It is asked after `restore` and
+        `seek` and, if any value is a `Checksum`, again at each evaluation and save.
         """
         return {}
 
@@ -208,6 +232,19 @@ class Runner(abc.ABC):
     def can_interrupt(self) -> bool:
         """Whether `interrupt` can be relied on, so that a loop of unknown length is safe."""
         return overrides(self, Runner, "interrupt")
+
+    @property
+    def has_fair_passes(self) -> bool:
+        """Whether the first batches after `restart_data` are a random sample of all the data.
+
+        Only then does a fresh pass take the place of a slow `seek` by default.
+        """
+        return False
+
+    @property
+    def compiles_in_data(self) -> bool:
+        """Whether its programs hold large constants, which may be records of the user's data."""
+        return False
 
     @property
     def uses_budget_share(self) -> bool:

@@ -82,6 +82,12 @@ class Device(budget.Runner):
     def restore(self, folder):
         self.step = int(Path(folder, "weight").read_text())
 
+    def seek(self, step):
+        return iter(())
+
+    def restart_data(self):
+        return type(self).seek is not Device.seek and super().restart_data()
+
 
 DEVICE_OPTIONS = Device.__init__.__kwdefaults__.keys()
 
@@ -98,7 +104,11 @@ class Simulation:
         self.engine = budget.Engine(self.device, clock=self.clock, host=host, **options)
 
     def run(self):
-        self.result = self.engine.run()
+        """`raised` is the `Stopped` or `DivergedError` that ended the job, if one did."""
+        try:
+            self.result, self.raised = self.engine.run(), None
+        except (budget.Stopped, budget.DivergedError) as raised:
+            self.result, self.raised = raised.result, raised
         return self
 
     loop_sizes = property(lambda self: self.device.loop_sizes)

@@ -19,6 +19,7 @@ from budget.store.summary import Result
 from budget.timing.clock import Clock
 from tpu import cloud
 from tpu.backends.profile import Profile
+from tpu.models import export
 from tpu.models.callbacks import Callbacks
 from tpu.options import FitOptions, SetupOptions
 from tpu.task import Task
@@ -79,6 +80,7 @@ def run(task: Task, options: FitOptions, host: Host, clock: Clock, verbose: bool
     hooks = list(task.hooks)
     if task.callbacks:
         runner.stages.check_callbacks(task.callbacks)
+        export.require_other_files(task.callbacks, options)
         callbacks = Callbacks(
             task, runner, runner.logs, options.eval_every, backend.unchanged, backend.drivers
         )
@@ -111,7 +113,9 @@ def _on_tensorflow(task: Task, options: FitOptions, clock: Clock) -> _Backend:
     from tpu.backends.tensorflow.runner import TensorFlowRunner
 
     gpu.warn_if_idle()
-    runner = TensorFlowRunner(task, options.loop_form, clock, options.export)
+    runner = TensorFlowRunner(
+        task, options.loop_form, clock, options.export, options.may_store_records
+    )
     profiler = tf.profiler.experimental
     return _Backend(
         runner,

@@ -15,7 +15,7 @@ from budget import log
 from budget.control.inbox import Inbox
 from budget.control.signals import Signals
 from budget.control.watch import Call, Exit, Watch
-from budget.errors import UsageError, shown
+from budget.errors import DivergedError, Stopped, UsageError, shown
 from budget.job.host import Host
 from budget.log import logger
 from budget.options import flags, values
@@ -41,15 +41,7 @@ def define_flags(prefix: str = "") -> None:
     global _prefix
     if _prefix == prefix and prefix + "time_budget" in absl_flags.FLAGS:
         return
-    groups = (FitOptions, SetupOptions)
-    for field in (field for group in groups for field in dataclasses.fields(group)):
-        if prefix + field.name in absl_flags.FLAGS and not field.metadata["yields"]:
-            raise UsageError(
-                f"The flag --{prefix}{field.name} is already defined. "
-                'Keep both with tpu.define_flags(prefix="budget_").'
-            )
-    for group in groups:
-        flags.define(group, prefix, module_name=sys.argv[0])
+    flags.define([FitOptions, SetupOptions], prefix, module_name=sys.argv[0])
     _prefix = prefix
 
 
@@ -67,6 +59,11 @@ def train_from_flags(make_task: Callable[[], Task], argv: Sequence[str] = ()) ->
     except UsageError as error:
         log.say(f"error: {error}", sys.stderr)
         return 1
+    except DivergedError as error:
+        log.say(f"error: {error}", sys.stderr)
+        return Stop.NON_FINITE.status
+    except Stopped as stopped:
+        return stopped.result.exit_status
     finally:
         # At exit the collector would walk all of TensorFlow's objects, for about a second.
         gc.freeze()

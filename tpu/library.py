@@ -42,8 +42,7 @@ def fit(
 ) -> Result:
     """Trains `model` under its own strategy, and returns what `summary.json` holds.
 
-    The budget starts at the call. It never exits the process: Ctrl-C saves and raises
-    `KeyboardInterrupt`, and any other stop is in the result's `stop_reason`.
+    The budget starts at the call. It returns only if the run has finished or its time is up.
 
     >>> result = fit(model, (x, y), validation_split=0.1, time_budget="10m", model_dir="runs/a")
 
@@ -54,6 +53,9 @@ def fit(
 
     Raises:
         budget.UsageError: For bad input. It is a `ValueError`.
+        budget.Stopped: After the save that follows a signal, a pause or a lost TPU. It is a
+            `SystemExit`. Ctrl-C saves too, and raises `KeyboardInterrupt`.
+        budget.DivergedError: If the weights are not finite, or the loss stays so.
     """
     clock = Clock()
     host = Host(started_at=clock.now())

@@ -7,6 +7,7 @@ import dataclasses
 from budget.errors import UsageError
 from budget.options import values
 from budget.options.config import Config, Options, option
+from budget.store.files import is_local
 
 BACKENDS = ("tensorflow", "jax")
 FORMS = ("graph", "xla", "fused", "unrolled")
@@ -24,7 +25,6 @@ class FitOptions(Config):
         "trainable",
         "Or weights, none: what is published.",
         default="model",
-        yields=True,
     )
     profile_steps: tuple[int, int] | None = option(
         values.step_range, "100:120", "Profile these steps, for TensorBoard."
@@ -35,13 +35,18 @@ class FitOptions(Config):
         if self.keep_best and self.export == "none":
             raise UsageError("keep_best exports the best model, and export=none exports nothing.")
 
+    @property
+    def may_store_records(self) -> bool:
+        """Whether a checkpoint may hold an iterator's buffers. On a disk they are kept private."""
+        return is_local(self.model_dir) or bool(self.records_in_bucket)
+
 
 @dataclasses.dataclass(frozen=True)
 class SetupOptions(Options):
     """What is settled before the model is made: the keywords of `tpu.connect`."""
 
     backend: str | None = option(
-        values.one_of(*BACKENDS), "jax", "Or tensorflow. [Keras's own setting]", yields=True
+        values.one_of(*BACKENDS), "jax", "Or tensorflow. [Keras's own setting]"
     )
     strategy: str = option(
         values.one_of("auto", "default", "gpu", "mirrored", "multi_worker", "tpu"),
@@ -61,7 +66,7 @@ class SetupOptions(Options):
         "Or float32, float16. Weights stay float32.",
     )
     deterministic: bool | None = option(
-        values.yes_or_no, "true", "The same bits on a GPU too, at some cost.", yields=True
+        values.yes_or_no, "true", "The same bits on a GPU too, at some cost."
     )
     seed: int | None = option(
         values.whole_number(0, 2**32 - 1), "7", "Seeds weights, dropout and shuffling. [0]"

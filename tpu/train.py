@@ -61,7 +61,7 @@ def _parse(argv: Sequence[str]) -> list[str]:
 
 
 def run() -> None:
-    flags.define(TaskOptions, "", module_name=sys.argv[0])
+    flags.define([TaskOptions], "", module_name=sys.argv[0])
     tpu.define_flags()
     app.run(lambda argv: tpu.train_from_flags(make_task, argv), flags_parser=_parse)
 

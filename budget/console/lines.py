@@ -90,7 +90,7 @@ class Console(Recorder):
 
     def _advice(self, result: Result, is_paced: bool) -> str:
         if result.exit_status == Stop.NON_FINITE.status:
-            return "look for bad input or too high a learning rate; the last checkpoint is intact"
+            return "look for bad input or too high a learning rate"
         if not result.finished:
             how = "go on" if result.exit_status == OUT_OF_TIME_STATUS else "resume"
         elif is_paced or result.stop_reason == "total_time_budget":

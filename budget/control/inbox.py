@@ -8,8 +8,10 @@ import threading
 from collections.abc import Callable
 
 from budget.control.signals import Signals
+from budget.log import logger
 from budget.stops import Stop
 from budget.store.mailbox import Action, Answer
+from budget.text import printable
 from budget.timing import slurm
 from budget.timing.clock import Clock
 from budget.timing.deadline import Deadline
@@ -45,8 +47,8 @@ class Requests:
 class Inbox:
     """Takes requests from signals, hooks, callbacks, the TPU monitor and other processes.
 
-    Any thread may post, and any may look. Only the main loop drains it, once before each loop, and
-    it acts on a request once all workers have agreed on it.
+    Any thread may post, and any may look. The main loop looks before each loop, and
+    acts on a request once all workers have agreed on it.
 
     Attributes:
         failure: The first error of a hook or of the input. It is raised once the job has saved.
@@ -56,7 +58,7 @@ class Inbox:
         self._clock = clock
         self._signals = signals
         self._deadline = deadline
-        self._lock = threading.RLock()  # A user's signal handler may post in the middle of a drain.
+        self._lock = threading.RLock()  # A user's signal handler may post while it is held.
         self._end: Stop | None = None
         self._wants_save = self._wants_save_behind = False
         self._orders: collections.deque[Order] = collections.deque()
@@ -76,6 +78,10 @@ class Inbox:
         with self._lock:
             self._wants_save_behind = True
 
+    def take_save(self) -> None:
+        with self._lock:
+            self._wants_save = self._wants_save_behind = False
+
     def post(self, order: Order) -> None:
         with self._lock:
             self._posted.add(order.action)
@@ -85,7 +91,7 @@ class Inbox:
                 self._orders.append(order)
 
     def take_order(self) -> Order | None:
-        """The one that `drain` has shown, if it was this worker's."""
+        """The one that `requests` has shown, if it was this worker's."""
         return self._orders.popleft() if self._orders else None
 
     @property
@@ -99,6 +105,8 @@ class Inbox:
     def fail(self, error: BaseException) -> None:
         with self._lock:
             self.failure = self.failure or error
+            if error is not self.failure:
+                logger.error("After the first error came another: %s", printable(repr(error)))
 
     def limit_time(self, secs: float) -> bool:
         """Adds a time limit, `secs` from now, and returns whether it is the earliest."""
@@ -126,10 +134,11 @@ class Inbox:
         time_is_up = not self._deadline.steps_that_fit(step_secs, self._deadline.cutoff())
         return self.urgent_stop or (self._deadline.stop if time_is_up else None)
 
-    def drain(self, step_secs: float | None) -> Requests:
-        """A save is asked for once. All else stays asked for, an order until it is taken."""
+    def requests(self, step_secs: float | None) -> Requests:
+        """Each stays asked for: a save until one begins, and an order until it is taken."""
         with self._lock:
-            save, self._wants_save = self._wants_save, False
-            behind, self._wants_save_behind = self._wants_save_behind, False
-            order = next(iter(self._orders), None)
-            return Requests(self._end, self.stop(step_secs), save, behind, order)
+            saves, order = (
+                (self._wants_save, self._wants_save_behind),
+                next(iter(self._orders), None),
+            )
+            return Requests(self._end, self.stop(step_secs), *saves, order)

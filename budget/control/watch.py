@@ -25,6 +25,8 @@ _DEFAULT_PATIENCE_SECS = 1800.0
 _PATIENCE_FACTOR = 20
 # How long a call may go on once its device is known to be gone, or its machine is about to be.
 _GRACE_SECS = 5.0
+# What has been slow before adds twice its time, up to this. Schedulers kill after 30 s.
+_MOST_UNFORESEEN_SECS = 7.5
 # After a signal, a loop that waits for input gets this long.
 _INPUT_GRACE_SECS = 2.0
 # What is not routine, such as a save or a wait for a peer, gets this many times as long.
@@ -46,6 +48,7 @@ class Call:
         yields: Whether a request that waits for it interrupts it too.
         is_whole: Whether the training state could be saved while it hangs.
         waits_for_input: Finds out the same of a loop. It may block.
+        compiled: Set before it returns, if its time says nothing of the calls to come.
     """
 
     routine: bool = False
@@ -55,6 +58,7 @@ class Call:
     yields: bool = False
     is_whole: bool = False
     waits_for_input: Callable[[], bool] | None = None
+    compiled: bool = False
     is_reported: bool = False
 
 
@@ -90,7 +94,7 @@ class Watch:
         self._exit: Exit | None = None
         self._call: Call | None = None
         self._active_at = 0.0
-        self._longest_secs = 0.0  # That a call has taken unforeseen, and returned: a compile, say.
+        self._longest_secs = 0.0  # That a loop, an evaluation or a hook has taken unforeseen.
         self._signalled_at = math.inf
         self._aside: set[str] = set()
         self._leaving: tuple[float, int] | None = None
@@ -111,7 +115,9 @@ class Watch:
         finally:
             with self._unless_leaving():
                 now, foreseen = self._clock.awake(), call.expected_secs if call.routine else 0.0
-                self._longest_secs = max(self._longest_secs, now - self._active_at - foreseen)
+                if (call.routine or call.is_whole) and not call.compiled:
+                    secs = min(now - self._active_at - foreseen, _MOST_UNFORESEEN_SECS)
+                    self._longest_secs = max(self._longest_secs, secs)
                 self._call, self._active_at = outer, now
 
     @contextlib.contextmanager

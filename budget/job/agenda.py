@@ -48,13 +48,13 @@ class Agenda:
         if stop_when is not None:
             self.ends[Stop.TRIGGER] = triggers.require_trigger("stop_when", stop_when)
         self._eval_every = config.eval_every
-        if not self._schedules_evaluation() and self._users(triggers.MaxScore):
-            self._eval_every = _EACH_EPOCH  # Otherwise there would never be a score.
         self.listens_to_epochs = self._wants_running_metrics = False
         self.breather = Breather()
 
     def check(self, runner: Runner) -> None:
         """Refuses what cannot work with this runner, and takes note of what listens to epochs."""
+        if not self._schedules_evaluation() and self._users(triggers.MaxScore):
+            self._eval_every = _EACH_EPOCH  # Otherwise there would never be a score.
         if self._config.goal and runner.has_validation and not self._schedules_evaluation():
             if not runner.has_epochs:
                 raise UsageError(
@@ -137,12 +137,12 @@ class Agenda:
         return bool(self._hooks.at("before_val_iter", "after_val_iter"))
 
     def next_cut(
-        self, now: Progress, stage: Stage, stage_end: Trigger | None
+        self, now: Progress, stage: Stage, stage_ends: Iterable[Trigger | None]
     ) -> tuple[int, str] | None:
         """How many steps may run before something is due, and what that is."""
         named = [
             *((stop.reason, end) for stop, end in self.ends.items()),
-            ("stage", stage_end),
+            *(("stage", end) for end in stage_ends),
             ("eval", stage.eval_every or self._eval_every),
             ("checkpoint", self._config.checkpoint_every),
             ("epoch", _EACH_EPOCH if self.listens_to_epochs else None),

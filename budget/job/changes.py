@@ -1,48 +1,112 @@
-"""Tells a resume from another run."""
+"""Tells a resume from another run. This is the one place where the two are compared."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from budget.errors import UsageError
 from budget.job.course import Course
 from budget.job.device import Device
 from budget.log import logger
+from budget.overrides import overrides
+from budget.runner import Checksum, Runner
 from budget.stages import Stage
 from budget.text import printable
 
 # These differ from job to job as a matter of course.
 _OF_ONE_JOB = ("model_dir", "deadline")
+# Format 2 knew a function by a checksum of its bytecode, which nothing can be compared with now.
+_OF_BYTECODE = re.compile(r"(?<![\w>])(?!items )[A-Za-z_<][\w>]* #[0-9a-f]{8}")
+_NO_SEEK = (
+    "The runner has no seek(), so after a resume its data may not be where it was. Give it one, "
+    "which does nothing if restore() brings the data back."
+)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Changes:
-    """Finds the reasons why the run may differ from an unbroken one, and has `Course` keep them."""
+    """Compares the runner's settings with the position's, which then takes them on.
+
+    Attributes:
+        found: A sentence for each setting that differs in this job, by its name.
+    """
 
     course: Course
     device: Device
 
-    def compare_settings(self) -> None:
-        """The runner's settings decide the weights, so a new value makes this another run."""
-        course, before = self.course, self.course.position.settings
+    def __post_init__(self) -> None:
+        self.found: dict[str, str] = {}
+        self._checksums: dict[str, Checksum] = {}
+
+    def compare(self) -> None:
+        """At the start of a job. It says nothing yet, since the job may be refused."""
+        course, given = self.course, self.device.settings()
         # The last stage's length is an end like any other.
-        lengths = {
+        plain: dict[str, Any] = {
             f"the length of stage {n}": _length(s) for n, s in enumerate(course.stages[:-1], 1)
         }
-        settings = json.loads(json.dumps({**lengths, **self.device.settings()}))
-        for name, old, new in _differences(before, settings):
-            if None not in (old, new):
-                course.note_change(f"At step {course.position.step:,}, {_changed(name, old, new)}")
+        plain |= {name: one for name, one in given.items() if not isinstance(one, Checksum)}
+        settings = json.loads(json.dumps(plain))
+        stored = course.position.settings.items()
+        before = {name: one for name, one in stored if not _OF_BYTECODE.search(str(one))}
+        self._note(
+            {
+                name: f"At step {course.position.step:,}, {_changed(name, old, new)}"
+                for name, old, new in _differences(before, settings)
+                if None not in (old, new)
+            }
+        )
         known = {name: value for name, value in settings.items() if value is not None}
         course.move(settings={**settings, **before, **known})
+        self._compare_checksums(given)
+
+    def take_stock(self) -> None:
+        """Warns of all that is new. Some checksums and caveats show only as the job goes on."""
+        self.compare_again()
+        self.warn()
+        for caveat in self.device.caveats():
+            self.course.note_change(caveat)
+
+    def warn(self) -> None:
+        for sentence in self.found.values():
+            self.course.note_change(sentence)
+
+    def compare_again(self) -> None:
+        if self._checksums:
+            self._compare_checksums(self.device.settings())
+
+    @property
+    def awaits_an_evaluation(self) -> bool:
+        """Whether only a pass over the validation data can show that it is the same."""
+        stored = self.course.position.checksums
+        unknown = [name for name, one in self._checksums.items() if one.value is None]
+        return any(name.startswith("validation") and name in stored for name in unknown)
+
+    def refuse_another_run(self, folder: str) -> None:
+        """For a run that has reached its end. Its result would pass for that of these settings."""
+        runner, step = self.device.runner, f"At step {self.course.position.step:,}, "
+        found = [text for name, text in self.found.items() if name not in runner.machine_settings]
+        if self.device.agree(changed=bool(found)).changed:
+            listed = "".join(f"\n  {text.removeprefix(step)}" for text in found)
+            raise UsageError(
+                f"The run in {folder!r} has reached its end, and this is another run:{listed}\n"
+                "Nothing was changed. Choose a new model_dir, or raise the limit to train on."
+            )
+        self.found = {}
 
     def compare_options(self, before: Mapping[str, Any]) -> None:
         """The engine's options only say how far the run goes, and when it pauses."""
         for name, old, new in _differences(before, self.course.config.as_json()):
             if name not in _OF_ONE_JOB:
                 logger.info("Since the last job, %s", _changed(name, old, new))
+
+    def check_the_way_back(self) -> None:
+        if self.course.position.step and not overrides(self.device.runner, Runner, "seek"):
+            self.course.note_change(_NO_SEEK)
 
     def restore_hooks(self, states: Mapping[str, Any]) -> None:
         course = self.course
@@ -53,9 +117,28 @@ class Changes:
                     f"At step {course.position.step:,}, hook {name!r} is gone, with its state."
                 )
 
-    def collect_caveats(self) -> None:
-        for caveat in self.device.caveats():
-            self.course.note_change(caveat)
+    def _compare_checksums(self, given: Mapping[str, Any]) -> None:
+        """Other workers may read other files than the chief, whose checksums are stored."""
+        self._checksums = {name: one for name, one in given.items() if isinstance(one, Checksum)}
+        before = self.course.position.checksums
+        now = {name: [one.given, one.value] for name, one in self._checksums.items() if one.value}
+        self._note(
+            {
+                name: printable(self._checksums[name].change)
+                for name, old, new in _differences(before, now)
+                if old[0] == new[0] and self.device.runner.is_chief
+            }
+        )
+        self.course.move(checksums={**before, **now})
+
+    def _note(self, found: dict[str, str]) -> None:
+        self.found |= found
+        now, of_validation = self.course.position, any(n.startswith("validation") for n in found)
+        self.course.move(
+            validation_changes=now.validation_changes
+            + self.device.agree(changed=of_validation).changed,
+            loss_changes=now.loss_changes + ("loss" in found),
+        )
 
 
 def _length(stage: Stage) -> str:

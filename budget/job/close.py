@@ -41,21 +41,21 @@ class Close:
         if stop.is_time_limit and not (course.has_moved or is_spent):
             raise self.deadline.too_small()
         course.stop = stop
-        if stop is Stop.NON_FINITE or not self.saver.save():
-            logger.error(
-                "The loss or the weights are not finite at step %d. Nothing from then on is saved.",
-                course.position.step,
-            )
+        ends_badly = course.end and course.health.stays_bad()
+        if stop is Stop.NON_FINITE or ends_badly or not self.saver.save():
             return Stop.NON_FINITE
         if stop is Stop.ERROR:
             if not self.inbox.failure:
                 logger.error("Another worker has failed. The last whole step is saved.")
             return stop
-        changed = self.device.finalize()
-        self._is_evaluated = not changed and course.position.evaluated_step == course.position.step
+        self._has_no_end = self.device.agree(has_no_end=not course.has_an_end).has_no_end
+        self._is_evaluated = course.position.evaluated_step == course.position.step
+        if self.exit_status(stop) == 0:
+            stop = self._judge_last_step() or stop
+        if self.device.finalize():
+            self._is_evaluated = False
         if not (self._is_evaluated or stop.is_signal):
             stop = self._evaluate() or stop
-        self._has_no_end = self.device.agree(has_no_end=not course.has_an_end).has_no_end
         self._checksum = self.device.checksum() if course.hooks else None
         return stop
 
@@ -90,6 +90,18 @@ class Close:
     def exit_status(self, stop: Stop) -> int:
         is_the_only_end = stop.status == OUT_OF_TIME_STATUS and self._has_no_end
         return 0 if is_the_only_end and self.course.has_trained else stop.status
+
+    def _judge_last_step(self) -> Stop | None:
+        """Hooks that pick the best weights see these too, before they put back any others."""
+        course = self.course
+        if not self.device.agree(in_doubt=bool(course.hooks.at("judge_last_step"))).in_doubt:
+            return None
+        if not self._is_evaluated and (signal := self._evaluate()):
+            return signal
+        began = course.ledger.elapsed_secs
+        course.tell("judge_last_step")
+        self._joined_secs += course.ledger.elapsed_secs - began
+        return None
 
     def _evaluate(self, *, with_hooks: bool = True) -> Stop | None:
         """Returns the signal that cut the evaluation off, if one did."""

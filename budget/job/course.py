@@ -16,6 +16,7 @@ from budget.hooks import Hook, HookList
 from budget.job.agenda import Agenda
 from budget.job.counters import Counters
 from budget.job.device import Device
+from budget.job.health import Health
 from budget.job.position import Position
 from budget.log import logger
 from budget.options.config import Config
@@ -29,6 +30,7 @@ from budget.triggers import Trigger
 
 # Ends that no limit will find again in a later job, so a checkpoint must remember them.
 _PASSING_ENDS = (Stop.TRIGGER, Stop.REQUESTED)
+_LAST_POINTS = ("after_stage", "after_launch")
 
 
 @dataclasses.dataclass(eq=False)
@@ -39,6 +41,7 @@ class Course:
         engine: What hooks and a stage's `setup` are called with.
         end: The end that the run has reached, the same on all workers.
         stop: Why this job stops, from when that is known.
+        is_paced: Whether training follows the share of the budget that is spent.
         is_training: Whether the main loop is running.
         is_over: Whether the `after_stage` at the run's end has been called.
     """
@@ -55,9 +58,10 @@ class Course:
 
     def __post_init__(self) -> None:
         self.position = self._first = Position(exact=True)
+        self.health = Health()
         self.end: Stop | None = None
         self.stop: Stop | None = None
-        self.is_resumed = self.is_training = self.is_over = False
+        self.is_resumed = self.is_paced = self.is_training = self.is_over = False
         self._stages_entered = 0
         self._point: tuple[str | None, int | None] = None, None
         self._caller = ""
@@ -75,6 +79,7 @@ class Course:
         """What a checkpoint keeps, beside the state of the runner and the hooks."""
         return {
             **dataclasses.asdict(self.position),
+            "health": dataclasses.asdict(self.health),
             "horizon": self.horizon.get_state(self.ledger.elapsed_secs),
             "time_secs": self.ledger.totals(),
         }
@@ -91,6 +96,8 @@ class Course:
             evaluation_due=stored.evaluation_due and runner.has_validation,
             in_epoch=stored.in_epoch and self.agenda.listens_to_epochs,
         )
+        self.health = from_stored(Health, state.get("health", {}))
+        self.health.note_sound_weights(stored.step)
         self.horizon.set_state(state["horizon"])
         self.is_resumed, self._first = True, self.position
 
@@ -143,16 +150,17 @@ class Course:
     def _call(
         self, who: str, code: Callable[[Any], object], point: str, val_batch: int | None = None
     ) -> None:
-        """Runs a user's code. In the main loop, its error waits until the job has saved."""
+        """Runs a user's code. Its error waits until the job has saved, or all have cleaned up."""
         self._caller, self._point = who, (point, val_batch)
         try:
             with self.device.busy("hooks", expected_secs=math.inf, is_whole=self.is_training):
                 code(self.engine)
         except (Exception, SystemExit) as error:
-            if not self.is_training:
+            if not (self.is_training or point in _LAST_POINTS):
                 raise
             self.inbox.fail(error)
-            self.note_cut_hook("failed")
+            if self.is_training:
+                self.note_cut_hook("failed")
         finally:
             self._point = None, None
 
@@ -211,11 +219,12 @@ class Course:
 
     def end_stage(self) -> None:
         self.tell("after_stage")
+        self.health.forget_the_usual()
         now = self.position
         if self.stage.share:  # Not the share now, or overshoots would add up.
             share = now.stage_start_share + self.stage.share
         else:
-            share = self.horizon.share_at(now.secs)
+            share, _ = self.share_line
         self.move(
             stage=now.stage + 1,
             in_stage=False,
@@ -241,8 +250,33 @@ class Course:
             return triggers.MaxIteration(now.stage_start_step + stage.steps)
         if stage.epochs:
             return triggers.MaxEpoch(now.stage_start_epoch + stage.epochs)
-        secs = self.horizon.secs_at(now.stage_start_share + stage.share) if stage.share else None
+        if not stage.share:
+            return None
+        share = now.stage_start_share + stage.share
+        secs, last_step = self.horizon.secs_at(share), self.counters.max_iters
+        ends: list[Trigger] = [] if secs is None else [triggers.AfterSeconds(secs)]
+        ends += [triggers.MaxIteration(round(share * last_step))] if last_step else []
+        return triggers.Or(*ends) if ends else None
+
+    @property
+    def share_line(self) -> tuple[float, float]:
+        """The share that is spent, and what a step adds. It follows the end that comes first."""
+        now, horizon, last_step = self.position, self.horizon, self.counters.max_iters
+        by_time = horizon.share_at(now.secs), horizon.share_per_sec * (now.step_secs or 0.0)
+        by_steps = (min(1.0, now.step / last_step), 1 / last_step) if last_step else (0.0, 0.0)
+        return max(by_time, by_steps, key=sum)
+
+    @property
+    def schedule_end(self) -> Trigger | None:
+        """A later job outlasts a schedule whose budget was the first job's limit."""
+        applies = self.is_paced and self.is_resumed and not self.horizon.total_secs
+        secs = self.horizon.secs_at(1.0) if applies else None
         return None if secs is None else triggers.AfterSeconds(secs)
+
+    @property
+    def has_spent_its_schedule(self) -> bool:
+        after_a_step = self.ledger.elapsed_secs + (self.position.step_secs or 0.0)
+        return self.is_paced and not self.horizon.total_secs and self.horizon.is_spent(after_a_step)
 
     @property
     def stage_is_over(self) -> bool:
@@ -256,6 +290,8 @@ class Course:
         patience, goal = self.config.patience, self.config.goal
         if patience and now.goal == str(goal) and now.evaluations_since_best >= patience:
             end = end or Stop.PATIENCE
+        if self.schedule_end and self.schedule_end.fires(before, now.progress):
+            end = end or Stop.SHARES_SPENT
         if end or now.stage + 1 < len(self.stages) or not self.stage_is_over:
             return end
         if self.stage.share:
@@ -270,4 +306,4 @@ class Course:
         shares_left = last.share and not self.horizon.is_spent(after_a_step)
         counted = last.steps or last.epochs
         limited = self.agenda.ends or self.config.total_time_budget or self.config.patience
-        return bool(limited or counted or shares_left)
+        return bool(limited or counted or shares_left) and not self.has_spent_its_schedule

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from budget.control.watch import Call, Watch
+from budget.errors import UsageError, shown
 from budget.job.agreement import Agreement
 from budget.runner import Loop, Runner
 from budget.stages import Stage
@@ -17,6 +18,7 @@ from budget.timing.clock import Clock
 from budget.timing.ledger import Ledger
 
 _Answer = TypeVar("_Answer")
+_DESCRIBED = ("loop_form", "accelerator_type")
 
 
 class Device:
@@ -35,11 +37,11 @@ class Device:
         self._watch = watch
 
     @contextlib.contextmanager
-    def busy(self, category: str | None = None, **watched: Any) -> Iterator[None]:
+    def busy(self, category: str | None = None, **watched: Any) -> Iterator[Call]:
         """Wraps work that may hang. With no category, its time goes to the one that is open."""
         charged = self._ledger.spending(category) if category else contextlib.nullcontext()
-        with charged, self._watch.watched(Call(**watched)):
-            yield
+        with charged, self._watch.watched(call := Call(**watched)):
+            yield call
 
     def train(self, steps: int, step_secs: float, cutoff: float) -> tuple[Loop, float]:
         with self.busy(
@@ -51,8 +53,8 @@ class Device:
             cutoff=cutoff if steps > 1 else None,
             yields=True,
             waits_for_input=self._waits_for_input,
-        ):
-            return self._timed(self.runner.train, steps)
+        ) as call:
+            return self._timed(call, self.runner.train, steps)
 
     def _waits_for_input(self) -> bool:
         self.runner.interrupt()
@@ -60,25 +62,38 @@ class Device:
 
     def evaluate(self, first: int, count: int, cutoff: float) -> tuple[Loop, float]:
         until = cutoff if count > 1 else None
-        with self.busy("eval", routine=True, cutoff=until, waits_for_input=self._waits_for_input):
-            return self._timed(self.runner.evaluate, first, count)
+        with self.busy(
+            "eval", routine=True, cutoff=until, waits_for_input=self._waits_for_input
+        ) as call:
+            return self._timed(call, self.runner.evaluate, first, count)
 
     def compile_evaluation(self) -> tuple[Loop, float]:
-        with self.busy("compile"):
-            return self._timed(self.runner.evaluate, 0, 1)
+        with self.busy("compile") as call:
+            return self._timed(call, self.runner.evaluate, 0, 1)
 
     def seek(self, step: int, category: str) -> Generator[int, None, None]:
         with self.busy(category), _named("seek"):
-            yield from self.runner.seek(step)
+            yield from self.runner.seek(step) or ()
 
     def restart_data(self) -> bool:
         return self._call("restore", self.runner.restart_data)
 
     def settings(self) -> Mapping[str, Any]:
-        return self._call(None, self.runner.settings)
+        found = self._call(None, self.runner.settings)
+        return _require(isinstance(found, Mapping), "settings", "a dictionary", found)
+
+    def describe(self) -> Mapping[str, Any]:
+        """Any thread may call it."""
+        found = self.runner.describe()
+        is_right = isinstance(found, Mapping) and all(
+            name in _DESCRIBED and isinstance(value, str | None) for name, value in found.items()
+        )
+        return _require(is_right, "describe", f"text for {' and '.join(_DESCRIBED)}", found)
 
     def caveats(self) -> Sequence[str]:
-        return self._call(None, self.runner.caveats)
+        found = self._call(None, self.runner.caveats)
+        is_right = isinstance(found, Iterable) and not isinstance(found, str)
+        return _require(is_right, "caveats", "a list of sentences", found)
 
     def enter_stage(self, stage: Stage) -> None:
         self._call("compile", self.runner.enter_stage, stage)
@@ -96,7 +111,8 @@ class Device:
         self._call(None, self.runner.look_ahead, routine=True, cutoff=cutoff)
 
     def weights_are_finite(self) -> bool:
-        return self._call(None, self.runner.weights_are_finite)
+        own = self._call(None, self.runner.weights_are_finite)
+        return not self.agree(diverged=not own).diverged
 
     def finalize(self) -> bool:
         return self._call(None, self.runner.finalize)
@@ -138,25 +154,45 @@ class Device:
         with self.busy(category, **watched), _named(getattr(method, "__name__", "call")):
             return method(*arguments)
 
-    def _timed(self, method: Callable[..., Loop], *arguments: Any) -> tuple[Loop, float]:
-        began = self._clock.now()
-        with _named(getattr(method, "__name__", "call")):
+    def _timed(
+        self, call: Call, method: Callable[..., Loop], *arguments: Any
+    ) -> tuple[Loop, float]:
+        name, began = getattr(method, "__name__", "call"), self._clock.now()
+        with _named(name):
             loop = method(*arguments)
         secs = self._clock.now() - began
-        metrics = {name: float(np.mean(value)) for name, value in loop.metrics.items()}
-        rate, waited = (
-            None if value is None else float(value)
-            for value in (loop.learning_rate, loop.input_wait_secs)
-        )
-        plain = dataclasses.replace(
-            loop,
-            steps=int(loop.steps),
-            metrics=metrics,
-            compiled=bool(loop.compiled),
-            learning_rate=rate,
-            input_wait_secs=waited,
-        )
+        _require(isinstance(loop, Loop), name, "a budget.Loop(steps, metrics)", loop)
+        try:
+            plain = _in_plain_numbers(loop)
+        except (AttributeError, TypeError, ValueError):
+            raise _wrong(name, "a Loop with a dictionary of numbers as its metrics", loop) from None
+        call.compiled = plain.compiled
         return plain, secs
+
+
+def _in_plain_numbers(loop: Loop) -> Loop:
+    rate, waited = (
+        None if value is None else float(value)
+        for value in (loop.learning_rate, loop.input_wait_secs)
+    )
+    return dataclasses.replace(
+        loop,
+        steps=int(loop.steps),
+        metrics={name: float(np.mean(value)) for name, value in loop.metrics.items()},
+        compiled=bool(loop.compiled),
+        learning_rate=rate,
+        input_wait_secs=waited,
+    )
+
+
+def _require(is_right: bool, method: str, expected: str, found: _Answer) -> _Answer:
+    if not is_right:
+        raise _wrong(method, expected, found)
+    return found
+
+
+def _wrong(method: str, expected: str, found: object) -> UsageError:
+    return UsageError(f"The runner's {method}(): expected {expected}, got {shown(found)}.")
 
 
 @contextlib.contextmanager

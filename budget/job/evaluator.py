@@ -65,12 +65,14 @@ class Evaluator:
         self._is_extrapolated = False  # From a few batches, which are slower than later ones.
         self.so_far: dict[str, float] = {}
         self.compile_secs = 0.0
+        self._dearest_secs = 0.0  # Of one pass's compiles.
 
     def rehearse(self, *, count_batches: bool) -> list[str]:
         """Times a few batches, leaves no trace, and returns the names of the metrics."""
         runner, deadline = self._device.runner, self._deadline
         first, first_secs = self._device.compile_evaluation()
         self.compile_secs += first_secs if first.compiled else 0.0
+        self._dearest_secs = max(self._dearest_secs, self.compile_secs)
         if not first.steps:
             raise UsageError("The validation data is empty: expected at least one batch.")
 
@@ -109,6 +111,11 @@ class Evaluator:
             Work.EVAL, batch_secs * batches if batch_secs and batches else self.expected_secs
         )
         return True
+
+    def expect_a_compile(self) -> None:
+        """A new stage traces its steps anew."""
+        reserve = self._deadline.reserve
+        reserve.revise(Work.EVAL_COMPILE, max(self._dearest_secs, reserve.last(Work.EVAL_COMPILE)))
 
     def give_way_to_training(self, step_secs: float) -> None:
         """Stops keeping time for the closing evaluation, if that would leave next to none."""
@@ -173,7 +180,7 @@ class Evaluator:
         around_batch: AroundBatch | None,
         until_timed: bool = False,
     ) -> _Pass:
-        done = _Pass()
+        done, compiled_before = _Pass(), self.compile_secs
         while not done.complete:
             fit = self._deadline.steps_that_fit(self._estimator.mean_step_secs, cutoff)
             is_timed = done.batches > done.compiles or done.compiles >= _MOST_COMPILES
@@ -187,6 +194,9 @@ class Evaluator:
                 self._call(done, count, cutoff)
             if around_batch and done.batches == self._device.runner.validation_steps:
                 done.complete = True  # One more call would show the hooks a batch too many.
+        self._dearest_secs = max(self._dearest_secs, self.compile_secs - compiled_before)
+        if done.batches:  # What was kept for compiling is spent, be the pass whole or not.
+            self._deadline.reserve.revise(Work.EVAL_COMPILE, 0.0)
         return done
 
     def _call(self, done: _Pass, count: int, cutoff: float) -> None:
@@ -221,4 +231,3 @@ class Evaluator:
         else:
             self._deadline.reserve.note(Work.EVAL, secs, rehearsed=rehearsed)
         self._is_extrapolated = not timed.complete
-        self._deadline.reserve.revise(Work.EVAL_COMPILE, 0.0)

@@ -18,6 +18,7 @@ from budget.errors import UsageError
 from budget.job.course import Course
 from budget.job.device import Device
 from budget.job.pacer import Pacer
+from budget.job.position import FOUND_AT_THE_CLOSE
 from budget.log import logger
 from budget.records import EvalRecord, LoopRecord, Recorder
 from budget.status import Phase, Status
@@ -227,7 +228,7 @@ class Journal:
             if self._recorders:
                 with self._tolerated(SUMMARY):
                     self._folder.require_still_ours()
-                    (self._folder.root / SUMMARY).write(result.to_json())
+                    self._folder.write_summary(result)
             self._write_secs.append(self._clock.now() - began)
             self._deadline.reserve.revise(Work.LOGS, _LAST_WRITES * min(self._write_secs))
         return result
@@ -283,8 +284,9 @@ class Journal:
             costs={name: round(secs, 6) for name, secs in costs.items()},
             rehearsed=dataclasses.asdict(self.rehearsed) if self.rehearsed else None,
             checkpoint_every_secs=self._spacing.secs and round(self._spacing.secs, 3),
+            record={name: getattr(position, name) for name in FOUND_AT_THE_CLOSE},
             live=None if stop else self._heartbeat(now).as_json(),
-            **self._device.runner.describe(),
+            **self._device.describe(),
         )
 
     def _heartbeat(self, now: Status) -> Heartbeat:

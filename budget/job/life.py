@@ -62,9 +62,9 @@ class Life:
                 reason = self.loop.run()
                 self.journal.phase, course.is_training = Phase.CLOSING, False
                 stop = self.close.run(reason)
-        except DeviceLostError:
-            stop = Stop.PREEMPTED
-            raise
+        except Exception as error:
+            stop = Stop.PREEMPTED if isinstance(error, DeviceLostError) else Stop.ERROR
+            self.inbox.fail(error)
         finally:
             course.stop, course.is_training = stop, False
             self.close.tell_hooks()
@@ -81,10 +81,11 @@ class Life:
                 return self.journal.end(stop, stop.status)
         result = self.journal.end(stop, stop.status)
         logger.warning(
-            "Nothing to do: the run in %r has already reached its end (%s) at step %d.",
+            "Nothing to do: the run in %r has already reached its end (%s) at step %d.%s",
             result.model_dir,
             stop.reason,
             result.step,
+            " To train on, give a larger total_time_budget." * (stop is Stop.SHARES_SPENT),
         )
         return history.summary or result
 

@@ -57,6 +57,11 @@ class Loader:
             except DamagedCheckpointError as error:
                 logger.warning("The run's export is cut or gone (%s). It is made again.", error)
                 is_damaged = True
+        with self._device.busy("restore"), self._folder.explained("read"):
+            if is_damaged and self._device.runner.is_chief:
+                self._folder.exports.set_aside_damaged()
+            elif not is_damaged:
+                self._folder.exports.require_room()  # Or other weights were scored.
         return not self._device.agree(changed=is_damaged).changed
 
     def _readable(self, checkpoint: Checkpoint) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from budget.control.inbox import Inbox
 from budget.job.agenda import Agenda
+from budget.job.changes import Changes
 from budget.job.course import Course
 from budget.job.device import Device
 from budget.job.evaluator import Evaluator
@@ -17,8 +18,9 @@ from budget.job.saver import Saver
 from budget.job.scores import Scores
 from budget.job.steering import Steering
 from budget.job.warmth import Warmth
+from budget.overrides import overrides
 from budget.progress import Progress
-from budget.runner import Loop
+from budget.runner import Loop, Runner
 from budget.stops import Stop
 from budget.store.mailbox import Action
 from budget.timing.deadline import Deadline
@@ -31,6 +33,7 @@ class MainLoop:
 
     course: Course
     agenda: Agenda
+    changes: Changes
     steering: Steering
     warmth: Warmth
     pacer: Pacer
@@ -90,7 +93,9 @@ class MainLoop:
         can_compile = (
             course.stage_is_entered or self.deadline.training_secs > self.pacer.compile_secs
         )
-        cut = self.agenda.next_cut(course.position.progress, course.stage, course.stage_end)
+        ends = course.stage_end, course.schedule_end
+        cut = self.agenda.next_cut(course.position.progress, course.stage, ends)
+        cut = (1, "non_finite") if course.health.is_in_doubt else cut
         # To train on past a skipped evaluation would make this another run.
         is_stuck = course.position.evaluation_due or not can_compile
         plan = self.pacer.plan(cut, course.end, is_stuck=is_stuck)
@@ -109,14 +114,22 @@ class MainLoop:
         self.pacer.forget_step_time()
         self.course.begin_stage()
         if is_new and self.course.stage_is_entered:  # With more to train, there is more to save.
+            self.evaluator.expect_a_compile()
+            self.changes.take_stock()
             self.saver.store_parts()
             self.saver.rehearse()
 
     def _train(self, plan: Plan) -> bool:
-        """Runs and records one loop, and returns whether its loss was finite."""
+        """Runs and records one loop, and returns False if the run has diverged."""
         course, agenda, before = self.course, self.agenda, self.course.position
         if agenda.resets_metrics_at(before.step):
             self.device.reset_metrics()
+        elif course.health.is_in_doubt:
+            self.device.reset_metrics()
+            course.note_change(
+                "After a loss that was not finite, the training metrics that hooks and callbacks "
+                "see began afresh where a loop happened to end."
+            )
         course.tell("before_loop")
         if plan.steps == 1:
             course.tell("before_train_iter", agenda.hooks_before_step(before.progress))
@@ -132,18 +145,30 @@ class MainLoop:
         elif self.device.runner.steps_per_epoch is None and agenda.needs_exact_epoch_end(reached):
             with self.evaluator.surviving():
                 self.device.look_ahead(self.deadline.cutoff())
-        finite = self._count(plan, loop, secs)
+        is_finite = self._count(plan, loop, secs)
 
         if loop.compiled:
             self.warmth.keep()
-        if finite and loop.steps:
-            course.tell(
-                "after_train_iter",
-                agenda.hooks_after_step(before.progress, course.position.progress),
-            )
-        if finite:
-            course.tell("after_loop")
-        return finite
+        if loop.steps:
+            if not self._is_healthy(before.step, is_finite):
+                return False
+            hooks = agenda.hooks_after_step(before.progress, course.position.progress)
+            course.tell("after_train_iter", hooks)
+        course.tell("after_loop")
+        return True
+
+    def _is_healthy(self, first_step: int, loss_is_finite: bool) -> bool:
+        """An optimizer may have skipped the update that a bad loss would have spoilt."""
+        health, now = self.course.health, self.course.position
+        if loss_is_finite:
+            health.note_finite(now.step, now.loss)
+            return True
+        is_harmless = (
+            overrides(self.device.runner, Runner, "weights_are_finite")
+            and not any(hook.wants_finite_loss for hook in self.course.hooks)
+            and self.device.weights_are_finite()
+        )
+        return health.note_not_finite(first_step, now.step, is_harmless=is_harmless)
 
     def _count(self, plan: Plan, loop: Loop, secs: float) -> bool:
         course = self.course

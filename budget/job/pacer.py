@@ -94,7 +94,7 @@ class Pacer:
         sizes = [(self._wanted_steps(), ""), *([cut] if cut else []), (fit, "deadline")]
         steps, cut_by = min(sizes, key=lambda size: size[0])
 
-        asked = self._inbox.drain(step_secs)
+        asked = self._inbox.requests(step_secs)
         agreed = self._device.agree(
             fewest_steps=steps,
             elapsed_secs=self._ledger.elapsed_secs,
@@ -163,7 +163,7 @@ class Pacer:
             has_acted=not loop.steps,
             input_wait_secs=waited,
             step_secs=self._estimator.mean_step_secs,
-            loss=agreed.loss if has_loss else loss,
+            loss=agreed.loss if has_loss and not agreed.diverged else loss,
             train_metrics=loop.metrics if loop.steps else before.train_metrics,
         ).with_epochs_of(self._device.runner.steps_per_epoch)
         return after, not agreed.diverged

@@ -10,6 +10,9 @@ from typing import Any
 
 from budget.progress import Progress
 
+# The closing evaluation comes after the checkpoint, and may change these. The summary keeps them.
+FOUND_AT_THE_CLOSE = ("checksums", "validation_changes")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Position:
@@ -21,7 +24,8 @@ class Position:
         origin_step, origin_epoch: See `Progress.origin`.
         data_start_step: The step at which the data last began afresh.
         own_metrics: The last value of each that hooks have logged outside an evaluation.
-        goal, least_badness, evaluations_since_best: How patience stands. See `Goal`.
+        goal, goal_era, least_badness, evaluations_since_best: How patience stands. See `Goal`.
+        validation_changes, loss_changes: How often each has changed. See `era_of`.
         stage: The index of the stage that is open, or that is the next to begin.
         in_stage, in_epoch: Whether hooks have seen it begin. A resume does not tell them again.
         has_acted: Whether all that the last loop made due has been seen to.
@@ -30,7 +34,7 @@ class Position:
         ended: The name of a `Stop` that ended the run, and that no limit would find again.
         extended_total, extension_secs: A `total_time_budget` as it was given, and what
             `step-budget-control` has added to it.
-        settings: The runner's, as of the last job.
+        settings, checksums: What the run is, as of the last job. See `Changes`.
         exact: None for a run that began before this was recorded, until `changes` has a line.
     """
 
@@ -45,6 +49,9 @@ class Position:
     val_metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
     own_metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
     goal: str | None = None
+    goal_era: int = 0
+    validation_changes: int = 0
+    loss_changes: int = 0
     least_badness: float = math.inf
     evaluations_since_best: int = 0
     input_wait_secs: float | None = None
@@ -61,6 +68,7 @@ class Position:
     extended_total: float | None = None
     extension_secs: float = 0.0
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    checksums: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
     exact: bool | None = dataclasses.field(default=None, compare=False)
     changes: Sequence[str] = dataclasses.field(default=(), compare=False)
     validation_steps: int | None = dataclasses.field(default=None, compare=False)
@@ -84,6 +92,10 @@ class Position:
     @property
     def epoch(self) -> int:
         return self.progress.epoch
+
+    def era_of(self, metric: str) -> int:
+        """Two values of a metric can be compared only if this was the same for both."""
+        return self.validation_changes + self.loss_changes * metric.lower().endswith("loss")
 
     def extension_of(self, total: float | None) -> float:
         """An extension holds for as long as the same total is given."""

@@ -8,6 +8,7 @@ from budget.job.device import Device
 from budget.job.journal import Journal
 from budget.job.staging import Staging
 from budget.store.best import Best, BestFolder
+from budget.store.exports import Exports
 from budget.store.files import Location
 from budget.store.folder import RunFolder
 from budget.timing.clock import Clock
@@ -16,7 +17,7 @@ from budget.timing.reserve import Reserve, Work
 _KEEPING = "keep the best model in"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Publisher:
     folder: RunFolder
     staging: Staging
@@ -25,21 +26,33 @@ class Publisher:
     reserve: Reserve
     clock: Clock
 
+    def __post_init__(self) -> None:
+        self._names: list[str] = []  # Of an export's files, once a rehearsal has shown them.
+
+    def require_room(self, *, with_best: bool) -> None:
+        """Refuses, before the first step, to replace a file that this run did not write."""
+        with self.device.busy(), self.folder.explained("read"):
+            self.folder.exports.require_room(self._names)
+            if with_best:
+                self.folder.best.require_room(self._names)
+
     def export(self) -> None:
         began = self.clock.now()
         with (
             self.staging.writing("export the model to"),
             self.staging.own(self.folder.root) as root,
         ):
-            self._export_to(root)
+            exports = self.folder.exports if self.device.runner.is_chief else Exports(root)
+            exports.replace(self.device.export)
         self.reserve.note(Work.EXPORT, self.clock.now() - began)
 
-    def export_best(self, best: Best) -> None:
+    def export_best(self, best: Best, *, beats_the_last: bool) -> Best:
         began = self.clock.now()
         with self.staging.writing(_KEEPING), self.staging.own(self.folder.root) as root:
-            BestFolder(root).replace(best, self._export_to)
+            best = BestFolder(root).replace(best, self._export_to, keeps_last=not beats_the_last)
         self.journal.best = best
         self.reserve.note(Work.BEST, self.clock.now() - began)
+        return best
 
     def amend_best(self, best: Best) -> None:
         if self.device.runner.is_chief:
@@ -47,15 +60,18 @@ class Publisher:
                 self.folder.best.amend(best)
         self.journal.best = best
 
-    def settle_best(self) -> None:
-        """Finishes or clears away a change of `best/` that a kill cut off."""
+    def begin(self) -> None:
+        """Finishes or clears away a change of `best/` that a kill cut off, and opens the record."""
         if self.device.runner.is_chief:
-            with self.staging.writing(_KEEPING):
+            with self.staging.writing("write to"):
                 self.folder.best.settle()
+                if self._names:
+                    self.folder.exports.begin()
 
     def rehearse(self, *, with_best: bool) -> None:
         with self.staging.rehearsing(Work.EXPORT) as scratch:
             self._export_to(scratch)
+            self._names = scratch.files()
         if with_best:
             self.reserve.note(Work.BEST, self.reserve.expected(Work.EXPORT), rehearsed=True)
 

@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable
 
 from budget.job.agenda import Agenda
+from budget.job.changes import Changes
 from budget.job.course import Course
 from budget.job.device import Device
 from budget.job.evaluator import Evaluator
@@ -32,6 +33,7 @@ _MOST_ON_TRUST = 0.25
 class Rehearsal:
     course: Course
     agenda: Agenda
+    changes: Changes
     pacer: Pacer
     evaluator: Evaluator
     scores: Scores
@@ -72,6 +74,7 @@ class Rehearsal:
         runner = self.device.runner
         return (
             earlier.conditions == self._conditions()
+            and not self.changes.found
             and earlier.step_secs > 0
             and sum(earlier.costs.values()) <= _MOST_ON_TRUST * self.deadline.time_left
             and not (runner.has_validation and runner.validation_steps is None)

@@ -109,10 +109,12 @@ class Replay:
 
     def _do_without(self, why: str) -> None:
         why += ", over nine tenths of this job's time"
-        if self.policy == "exact":
+        is_fair = self.policy == "auto" and self.device.runner.has_fair_passes
+        if self.device.agree(in_doubt=not is_fair).in_doubt:
             raise UsageError(
-                f"data_resume=exact cannot be kept: {why}. Nothing was changed. Allow more time, "
-                "give `train` as a function of the first step, or use data_resume=auto."
+                f"data_resume={self.policy} cannot be kept: {why}. Nothing was changed. Allow more "
+                "time, or give `train` as arrays, a PyDataset or a function of the first step. If "
+                "each job reads the data in a new random order, data_resume=restart will do too."
             )
         self._begin_afresh(f"since {why}")
 

@@ -84,22 +84,25 @@ class Saver:
             behind: Whether training may go on before the checkpoint is complete.
         """
         self._land()
-        position = self.course.position
+        self.inbox.take_save()
+        position, health = self.course.position, self.course.health
         if position == self.saved:
             return True
         began = self.clock.now()
         if not self.device.weights_are_finite():
             return False
-        self.changes.collect_caveats()
+        health.note_sound_weights(position.step)
+        health.warn_of_a_jump(position.loss)
+        self.changes.take_stock()
         with self.staging.writing(_SAVING):
             parts = self.store_parts()
             state = {**self.course.get_state(), "hooks": self.course.hooks.get_state()}
             encoded = arrays.encode({**state, **self.journal.get_state(), "parts": parts})
             if behind and (write := self._snapshot()):
-                commit = functools.partial(self._commit, encoded.copy(), write)
+                commit = functools.partial(self._commit, encoded.copy(), write, health.step_to_keep)
                 self._take_off(commit, self.clock.now() - began)
             else:
-                self._commit(encoded, self.device.save)
+                self._commit(encoded, self.device.save, health.step_to_keep)
                 secs = self.clock.now() - began
                 self._note(secs, lost_secs=secs)
                 logger.info("Saved step %d in %s.", position.step, format_secs(secs))
@@ -171,8 +174,7 @@ class Saver:
         for name, write in wanted.items():
             if name not in parts.sound:
                 with self.staging.writing(_SAVING), self.staging.own(parts.root / name) as folder:
-                    folder.remove()  # A kill may have left it half written.
-                    folder.make_folder()
+                    parts.clear(folder)
                     self.staging.fill_with_state(write, folder)
                     folder.sync()
         parts.sound = set(wanted)
@@ -222,7 +224,7 @@ class Saver:
             self.saved = None
         self._may_have_failed = self._has_failed = False
 
-    def _commit(self, state: arrays.Encoded, write: Write) -> None:
+    def _commit(self, state: arrays.Encoded, write: Write, step_to_keep: int | None) -> None:
         """It touches neither the runner nor the position, so any thread may run it."""
         checkpoints, is_chief = self.folder.checkpoints, self.device.runner.is_chief
         step = state.values["step"]
@@ -237,7 +239,7 @@ class Saver:
             checkpoints.write(folder, state, fill)
         if is_chief:
             try:
-                checkpoints.prune(state.values["parts"])
+                checkpoints.prune(state.values["parts"], step_to_keep)
             except OSError as error:
                 logger.warning("Saved, but an old checkpoint cannot be removed: %s", error)
         self.journal.add_save(step)

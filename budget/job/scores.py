@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 from budget.errors import UsageError, shown, suggestion
+from budget.job.changes import Changes
 from budget.job.course import Course
 from budget.job.device import Device
 from budget.job.journal import Journal
@@ -22,9 +23,16 @@ class Scores:
     """Judges each evaluation once. All workers call its methods at the same points."""
 
     def __init__(
-        self, config: Config, course: Course, publisher: Publisher, journal: Journal, device: Device
+        self,
+        config: Config,
+        course: Course,
+        changes: Changes,
+        publisher: Publisher,
+        journal: Journal,
+        device: Device,
     ) -> None:
         self._course = course
+        self._changes = changes
         self._publisher = publisher
         self._journal = journal
         self._device = device
@@ -48,6 +56,7 @@ class Scores:
 
     def add_evaluation(self, metrics: dict[str, float], *, is_scheduled: bool) -> None:
         """Judges it at once if it can, before any hook changes the weights that it scored."""
+        self._changes.take_stock()  # This pass may be the first to show other validation data.
         self._metrics, self._is_judged = {}, False
         self._extend_evaluation(metrics)
         self._judge(is_scheduled)
@@ -90,21 +99,27 @@ class Scores:
 
     def _count(self, badness: float) -> None:
         """Closing evaluations are left out, or patience would depend on where jobs end."""
+        assert self._goal
         course, now = self._course, self._course.position
-        if now.goal != str(self._goal) or badness < now.least_badness:
-            course.move(goal=str(self._goal), least_badness=badness, evaluations_since_best=0)
+        goal, era = str(self._goal), now.era_of(self._goal.metric)
+        if (now.goal, now.goal_era) != (goal, era) or badness < now.least_badness:
+            course.move(goal=goal, goal_era=era, least_badness=badness, evaluations_since_best=0)
         else:
             course.move(evaluations_since_best=now.evaluations_since_best + 1)
 
     def _keep_if_best(self, badness: float, metrics: dict[str, float]) -> None:
         assert self._goal
         best, step = self._journal.best, self._course.position.step
-        to_beat = self._goal.badness(best.metrics) if best else None
+        era = self._course.position.era_of(self._goal.metric)
+        to_beat = self._goal.badness(best.metrics) if best and best.era == era else None
         is_best = self._device.runner.is_chief and badness < (
             Goal.WORST if to_beat is None else to_beat
         )
         if self._device.agree(changed=is_best).changed:
             serial = best.serial + 1 if best else 1
-            self._won = Best(serial=serial, step=step, metrics=dict(metrics))
-            self._publisher.export_best(self._won)
+            won = Best(serial=serial, era=era, step=step, metrics=dict(metrics))
+            try:
+                self._won = self._publisher.export_best(won, beats_the_last=to_beat is not None)
+            except UsageError as error:
+                return self._course.inbox.fail(error)  # Once the job has saved.
             logger.info("Step %d is the best so far: %s", step, format_metrics(metrics))

@@ -40,6 +40,8 @@ class Staging:
         """A folder beside the real files, which is removed again."""
         with self.writing("write to"), self.own(self.folder.root / _REHEARSAL) as scratch:
             try:
+                if scratch.is_folder():  # A kill has left it.
+                    scratch.remove()
                 scratch.make_folder()
                 yield scratch
             finally:

@@ -15,7 +15,7 @@ from budget.job.evaluator import Evaluator
 from budget.job.journal import Journal
 from budget.job.loader import Loader
 from budget.job.pacer import Pacer
-from budget.job.position import Position
+from budget.job.position import FOUND_AT_THE_CLOSE, Position
 from budget.job.publisher import Publisher
 from budget.job.rehearsal import Rehearsal
 from budget.job.replay import Replay
@@ -88,37 +88,55 @@ class Start:
             return stop
         self.warmth.fetch()
         self._restore(history)
-        if course.end and history.closed:
-            if self.loader.load_export():
-                return course.end
-        elif not course.end and (stop := self._open_data(history)):
-            if stop.is_signal or (history.closed and self.loader.load_export()):
+        if not course.end and (stop := self._open_data()):
+            if stop.is_signal:
                 return stop
             course.reach(stop)
+        self.changes.compare()
+        if course.end and self._has_nothing_to_do(history):
+            return course.end
+        self.changes.compare_options(history.summary.options if history.summary else {})
         if stop := self._rehearse():
             return stop
         stop = self._stop(may_be_over=bool(course.end))
-        if stop is Stop.TOTAL_TIME_BUDGET and history.closed and self.loader.load_export():
-            return stop
+        if stop is Stop.TOTAL_TIME_BUDGET and history.closed and not course.end:
+            course.reach(stop)
+            if self._has_nothing_to_do(history):
+                return stop
         if not (stop or course.end):
             self._require_time_for_a_due_evaluation()
+        self.publisher.require_room(with_best=bool(self.config.keep_best))
         return None
+
+    def _has_nothing_to_do(self, history: History) -> bool:
+        """For a run that has reached its end. It refuses one that is not the run asked for."""
+        if history.closed:
+            self.deadline.lift(Stop.TOTAL_TIME_BUDGET)  # It is spent, and the result is still owed.
+            if self.device.agree(in_doubt=self.changes.awaits_an_evaluation).in_doubt:
+                self.evaluator.run(before_save=False)
+                self.changes.compare_again()
+        self.changes.refuse_another_run(self.folder.root.url)
+        lacks_metrics = self.device.runner.has_validation and not self.course.position.val_metrics
+        return history.closed and not lacks_metrics and self.loader.load_export()
 
     def launch(self, history: History) -> None:
         """Brings in the hooks, and compiles. The logs are open by now."""
         course = self.course
-        self.publisher.settle_best()
+        self.publisher.begin()
+        self.changes.warn()
         course.tell("before_launch")
         if history.checkpoint:
             self.changes.restore_hooks(history.checkpoint.state["hooks"])
         self.saver.weigh_hooks()
+        self.deadline.reserve.evaluates_twice = any(h.replaces_last_weights for h in course.hooks)
         if self.saver.saved and self.saver.saved.ended and not course.end:
             self.inbox.save()  # The run goes on. After a kill, no job must stop at that end again.
         self._check_ends()
         if not (course.end or self.device.agree(stop=self.inbox.urgent_stop).stop):
             logger.info("Compiling.")
             self.pacer.compile_secs = self.device.prepare(course.engine)
-            self.changes.collect_caveats()
+            self.changes.check_the_way_back()
+            self.changes.take_stock()
             self.saver.store_parts()  # Now, since no time is kept for them at the close.
         self.evaluator.give_way_to_training(self.pacer.feared_step_secs)
         self.deadline.reserve.trust_memory(
@@ -146,20 +164,14 @@ class Start:
             raise self.deadline.too_small(step_secs=step_secs)
         return stop
 
-    def _open_data(self, history: History) -> Stop | None:
+    def _open_data(self) -> Stop | None:
         if stop := self._stop():
             return stop
-        if self.device.runner.uses_budget_share:
-            self.horizon.require_some_left(self.ledger.elapsed_secs)
         logger.info("Opening the data, and building the step.")
         began = self.ledger.totals()["restore"]
         stop = self.replay.run()
         self.journal.replay_secs += self.ledger.totals()["restore"] - began
-        if stop:
-            return stop
-        self.changes.compare_settings()
-        self.changes.compare_options(history.summary.options if history.summary else {})
-        return None
+        return stop
 
     def _take_position(self, history: History) -> None:
         course = self.course
@@ -177,6 +189,11 @@ class Start:
             course.move(
                 val_metrics={k: math.nan if (v := closing[k]) is None else v for k in names}
             )
+            if (summary := history.summary).record and summary.stop_reason:
+                found = {
+                    name: one for name, one in summary.record.items() if name in FOUND_AT_THE_CLOSE
+                }
+                course.move(**found, exact=summary.exact, changes=summary.changes)
         if course.position.extended_total != self.config.total_time_budget:
             course.move(extended_total=None, extension_secs=0.0)
         self.saver.saved = course.position
@@ -191,11 +208,14 @@ class Start:
         elif history.summary:
             logger.warning("The last job died before its first checkpoint: starting at step 0.")
         course.take_epoch_length()
+        course.is_paced = self.device.runner.uses_budget_share
         end = course.end_reached(course.position.progress)
         if now.ended and not history.closed:
             end = Stop[now.ended]
         if history.checkpoint and course.hooks.keep_run_ended(history.checkpoint.state["hooks"]):
             end = end or Stop.REQUESTED
+        if course.has_spent_its_schedule:
+            end = end or Stop.SHARES_SPENT
         course.reach(end or self._spent_total(history))
 
     def _spent_total(self, history: History) -> Stop | None:
@@ -232,7 +252,7 @@ class Start:
     def _check_ends(self) -> None:
         has_limit = self.deadline.time_left < math.inf
         shares = any(stage.share for stage in self.course.stages)
-        needs_budget = shares or self.device.runner.uses_budget_share
+        needs_budget = shares or self.course.is_paced
         if needs_budget and not (has_limit or self.horizon.has_budget):
             raise UsageError(
                 "A BudgetSchedule or a stage's share needs a time limit: "

@@ -19,15 +19,23 @@ class Warmth:
 
     Args:
         cache: None if it is off.
+        takes_records: Whether it may get programs that hold data, if it is in a bucket.
     """
 
     def __init__(
-        self, cache: Location | None, folder: RunFolder, device: Device, clock: Clock
+        self,
+        cache: Location | None,
+        folder: RunFolder,
+        device: Device,
+        clock: Clock,
+        *,
+        takes_records: bool,
     ) -> None:
         self._cache = cache
         self._folder = folder
         self._device = device
         self._clock = clock
+        self._takes_records = takes_records
         self._programs: Programs | None = None
 
     def fetch(self) -> None:
@@ -41,10 +49,14 @@ class Warmth:
 
     def keep(self) -> None:
         """Call it after work that may have compiled, when nothing is being compiled."""
-        if self._programs and self._device.runner.is_chief:
+        runner = self._device.runner
+        if not (self._cache and self._programs and runner.is_chief):
+            return
+        holds_data = runner.compiles_in_data
+        if self._cache.is_local or self._takes_records or not holds_data:
             with self._tolerated():
                 self._folder.require_still_ours()
-                self._programs.keep(self._clock.wall())
+                self._programs.keep(self._clock.wall(), is_private=holds_data)
 
     @contextlib.contextmanager
     def _tolerated(self) -> Iterator[None]:

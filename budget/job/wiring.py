@@ -100,18 +100,28 @@ def wire(
         folder, staging, course, device, journal, changes, inbox, deadline, spacing, clock
     )
     publisher = Publisher(folder, staging, device, journal, reserve, clock)
-    warmth = Warmth(_compile_cache(config, root, host), folder, device, clock)
+    warmth = Warmth(
+        _compile_cache(config, root, host),
+        folder,
+        device,
+        clock,
+        takes_records=bool(config.records_in_bucket),
+    )
     evaluator = Evaluator(config, course, device, inbox, deadline, clock)
-    scores = Scores(config, course, publisher, journal, device)
+    scores = Scores(config, course, changes, publisher, journal, device)
     replay = Replay(config.data_resume, course, device, inbox, deadline, clock)
 
     closers = evaluator, scores, saver, publisher
     shared = saver, journal, device, inbox, deadline
-    rehearsal = Rehearsal(course, agenda, pacer, *closers, staging, journal, device, deadline)
+    rehearsal = Rehearsal(
+        course, agenda, changes, pacer, *closers, staging, journal, device, deadline
+    )
     opening = replay, changes, loader, rehearsal, warmth, publisher, pacer, evaluator
     start = Start(config, folder, course, agenda, *opening, *shared, horizon, ledger)
     steering = Steering(course, evaluator, scores, *shared)
-    loop = MainLoop(course, agenda, steering, warmth, pacer, evaluator, scores, *shared, ledger)
+    loop = MainLoop(
+        course, agenda, changes, steering, warmth, pacer, evaluator, scores, *shared, ledger
+    )
     close = Close(course, *closers, device, inbox, deadline)
     life = Life(start, loop, close, course, saver, journal, inbox, listener)
 

@@ -16,20 +16,10 @@ from budget.triggers import Trigger
 
 
 def option(
-    read: Callable[[object], object],
-    example: str,
-    meaning: str,
-    default: Any = None,
-    *,
-    yields: bool = False,
+    read: Callable[[object], object], example: str, meaning: str, default: Any = None
 ) -> Any:
-    """Declares a field of `Options`, with its reader and its line of help.
-
-    Args:
-        yields: For every option that came after release 1. A binary may have had a flag of its own
-            by that name before we did, and then keeps it.
-    """
-    about = {"read": read, "example": example, "meaning": meaning, "yields": yields}
+    """Declares a field of `Options`, with its reader and its line of help."""
+    about = {"read": read, "example": example, "meaning": meaning}
     return dataclasses.field(default=default, metadata=about)
 
 
@@ -94,10 +84,10 @@ class Config(Options):
     score_metric: str | None = option(values.text, "val_auc", "The score, if not the first metric.")
     eval_every: Trigger | None = option(values.interval, "500steps,10m", "When to evaluate.")
     keep_best: Goal | None = option(
-        Goal.read, "val_loss", "Export the best weights so far to best/.", yields=True
+        Goal.read, "val_loss", "Export the best weights so far to best/."
     )
     patience: int | None = option(
-        values.whole_number(1), "5", "End after this many evaluations with no gain.", yields=True
+        values.whole_number(1), "5", "End after this many evaluations with no gain."
     )
     checkpoint_every: Trigger = option(
         values.interval_or_auto, "2epochs", "When to save.", default="auto"
@@ -109,20 +99,19 @@ class Config(Options):
         values.folder_or_off,
         "off",
         "Or a folder for programs. [in model_dir]",
-        yields=True,
+    )
+    records_in_bucket: bool | None = option(
+        values.yes_or_no, "true", "A bucket may get an iterator's buffers."
     )
     stall_timeout: float | None = option(
         parse_duration, "10m", "Give up on a call that is silent this long."
     )
-    reserve: float | None = option(
-        parse_duration, "30s", "More time to keep back for closing.", yields=True
-    )
+    reserve: float | None = option(parse_duration, "30s", "More time to keep back for closing.")
     data_resume: str = option(
         values.one_of("auto", "exact", "restart"),
         "exact",
         "Or restart.",
         default="auto",
-        yields=True,
     )
 
     def __post_init__(self) -> None:

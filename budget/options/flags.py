@@ -10,10 +10,17 @@ from typing import Any, TypeVar
 
 from absl import flags
 
+from budget.errors import UsageError, shown
 from budget.options import values
 from budget.options.config import Options
 
 MAX_FLAG_FILE_BYTES = 1 << 20
+_NAME = re.compile(r"(?P<name>[^\s=]*)(?P<equals>\s*=)?")
+_QUOTED = re.compile(
+    r"""\s*(?:"(.*?)"|'(.*?)'|[\u201c\u201e](.*?)[\u201d\u201c]|\u2018(.*)\u2019)"""
+)
+_COMMENT = re.compile(r"\s(?:#|//)")
+_SECOND_FLAG = re.compile(r"\s(?:--[A-Za-z]|-\w+=)")
 
 _Group = TypeVar("_Group", bound=Options)
 
@@ -28,12 +35,14 @@ class _Parser(flags.ArgumentParser):
         return value if isinstance(value, int | float | str) else argument
 
 
-def define(group: type[Options], prefix: str, module_name: str) -> None:
-    """Defines a flag for each option of `group`, listed in the help of `module_name`."""
-    for field in dataclasses.fields(group):
+def define(groups: Iterable[type[Options]], prefix: str, module_name: str) -> None:
+    """Defines a flag for each option of `groups`, listed in the help of `module_name`."""
+    fields = [field for group in groups for field in dataclasses.fields(group)]
+    for field in fields:
+        if prefix + field.name in flags.FLAGS:
+            raise _clash(prefix + field.name)
+    for field in fields:
         name, about = prefix + field.name, field.metadata
-        if about["yields"] and name in flags.FLAGS:
-            continue
         flags.DEFINE(
             _Parser(about["read"]),
             name,
@@ -42,7 +51,7 @@ def define(group: type[Options], prefix: str, module_name: str) -> None:
             serializer=flags.ArgumentSerializer(),
             flag_values=flags.FLAGS,
             module_name=module_name,
-            allow_override=about["yields"],
+            allow_override=True,  # absl's own error would not name the cure, which `read` does.
             boolean=about["read"] is values.yes_or_no,
         )
     # absl reads a byte order mark as part of the first flag, keeps quotes, and has no setting
@@ -53,8 +62,17 @@ def define(group: type[Options], prefix: str, module_name: str) -> None:
 def read(group: type[_Group], prefix: str) -> _Group:
     """The parsed values of the flags that `define` made."""
     found = {field.name: flags.FLAGS[prefix + field.name] for field in dataclasses.fields(group)}
-    ours = {name: flag for name, flag in found.items() if isinstance(flag.parser, _Parser)}
-    return group(**{name: flag.value for name, flag in ours.items()})
+    for flag in found.values():
+        if not isinstance(flag.parser, _Parser):
+            raise _clash(flag.name)
+    return group(**{name: flag.value for name, flag in found.items()})
+
+
+def _clash(name: str) -> UsageError:
+    return UsageError(
+        f"The flag --{name} is already defined by this program. "
+        'Keep both with tpu.define_flags(prefix="budget_").'
+    )
 
 
 def describe(group: type[Options]) -> Iterator[str]:
@@ -93,10 +111,21 @@ def _read_flag_file(path: str) -> Iterator[str]:
         raise flags.Error(f"The flag file {path!r} is not UTF-8. Save it as UTF-8.") from None
     if len(content) > MAX_FLAG_FILE_BYTES:
         raise flags.Error(f"The flag file {path!r} is over the limit of 1 MiB.")
-    for line in map(str.strip, content.split("\n")):
-        # Take a line as a shell would: `--name value`, quotes, and a comment at the end.
-        if flag := re.fullmatch(r"(--?[\w.-]+)(?:\s*=\s*|\s+(?=[^#\s]))(.*)", line):
-            quoted = re.fullmatch(r"""(["'])(.*?)\1(?:\s+#.*)?""", flag[2])
-            yield f"{flag[1]}={quoted[2] if quoted else flag[2].split(' # ')[0].rstrip()}"
-        elif line and not line.startswith(("#", "//")):
-            yield line.split(" #")[0].rstrip()
+    for number, line in enumerate(content.split("\n"), 1):
+        if (line := line.strip()) and not line.startswith(("#", "//")):
+            yield _flag_in(line, f"Line {number} of the flag file {path!r}")
+
+
+def _flag_in(line: str, where: str) -> str:
+    """Takes a line as a shell would: `--name value`, quotes, a last backslash and a comment."""
+    flag = _NAME.match(line)
+    assert flag
+    quoted = _QUOTED.match(line, flag.end())
+    rest = _COMMENT.split(line[(quoted or flag).end() :])[0].rstrip().removesuffix("\\").rstrip()
+    if _SECOND_FLAG.search(rest) or (quoted and rest):
+        raise flags.Error(
+            f"{where}: expected one flag with one value, got {shown(line)}. Give each flag a line, "
+            "and put quotes around all of a value or none of it."
+        )
+    value = "".join(quoted.groups("")) if quoted else rest.strip()
+    return f"{flag['name']}={value}" if flag["equals"] or quoted or value else flag["name"]

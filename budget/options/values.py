@@ -18,6 +18,7 @@ from budget.triggers import Auto, EveryEpoch, EverySeconds, Or, SeveralIteration
 
 MAX_COUNT = 10**15
 OFF = "off"
+_QUOTES = "\"'\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
 
 
 def whole_number(minimum: int, maximum: int = MAX_COUNT) -> Callable[[object], int]:
@@ -75,7 +76,10 @@ def text(value: object) -> str:
 
 def path(value: object) -> str:
     """A path or URL. No shell expands a `~` that follows `--flag=`, so this does."""
-    return os.path.expanduser(text(os.fspath(value) if isinstance(value, os.PathLike) else value))
+    name = text(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    if name[0] in _QUOTES:  # A shell leaves curly ones in, and the run would start afresh.
+        raise UsageError(f"expected a path with no quote at its start, got {shown(name)}.")
+    return os.path.expanduser(name)
 
 
 def step_range(value: object) -> tuple[int, int]:

@@ -18,7 +18,7 @@ from budget.errors import DamagedCheckpointError, UsageError
 from budget.log import logger
 from budget.store import arrays
 from budget.store.files import Location
-from budget.store.formats import FORMAT_VERSION, require_known_version
+from budget.store.formats import FORMAT_VERSION, parse, require_known_version
 from budget.store.parts import PARTS, Parts
 
 # Written last, and atomically. A folder without it is the wreck of a save.
@@ -28,7 +28,7 @@ _ARRAYS = "arrays.npz"
 _DAMAGED = "DAMAGED"
 # The serial number comes first because one step can be saved twice, and a run can go back.
 # Fixed widths keep one name from being the prefix of another, which confuses object stores.
-_NAME = re.compile(r"(\d{8})-step-\d{12,}")
+_NAME = re.compile(r"\d{8}-step-\d{12,}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Checkpoints:
                 logger.warning(
                     "Checkpoint %s. It is set aside. Going back to an earlier one.", cause
                 )
-            self.parts.sound.update(checkpoint.parts)
+            self.parts.note_verified(checkpoint.parts)
             return checkpoint
         if causes:
             raise UsageError(
@@ -111,12 +111,13 @@ class Checkpoints:
                 folder.remove()
             raise
 
-    def prune(self, parts_in_use: Collection[str]) -> None:
-        """Removes all but the newest good checkpoints, and the parts that none has."""
+    def prune(self, parts_in_use: Collection[str], step_to_keep: int | None = None) -> None:
+        """Keeps the newest checkpoints, the newest up to `step_to_keep`, and the parts of these."""
         listed = {one: one.names() for one in self._folders()}
         folders = [one for one, names in listed.items() if _DAMAGED not in names]
         good = [one for one in folders if _STATE in listed[one]]
-        for folder in set(folders) - set(good[-self._keep :]):
+        early = [one for one in good if _step_of(one) <= (step_to_keep or -1)]
+        for folder in set(folders) - {*good[-self._keep :], *early[-1:]}:
             # First, so that a kill in between leaves a wreck, not a damaged checkpoint.
             (folder / _STATE).remove()
             folder.remove()
@@ -126,7 +127,7 @@ class Checkpoints:
         needed = []
         for folder in self._folders():
             with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
-                needed += json.loads((folder / _STATE).read())["state"]["parts"]
+                needed += parse((folder / _STATE).read())["state"]["parts"]
         return needed
 
     def _folders(self) -> list[Location]:
@@ -134,7 +135,7 @@ class Checkpoints:
 
     def _read_state(self, folder: Location) -> dict[str, Any]:
         try:
-            document = json.loads((folder / _STATE).read())
+            document = parse((folder / _STATE).read())
             require_known_version(document["format_version"], folder.url)
             if _crc(document["state"]) != document["crc32"]:
                 raise DamagedCheckpointError(f"{_STATE} does not match its checksum")
@@ -147,6 +148,10 @@ class Checkpoints:
             raise
         except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise DamagedCheckpointError(f"its state cannot be read: {error}") from None
+
+
+def _step_of(folder: Location) -> int:
+    return int(folder.name.rpartition("-")[2])
 
 
 def _crc(state: object) -> int:

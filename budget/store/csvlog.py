@@ -116,10 +116,7 @@ class CsvLog:
         try:
             self._rewrite_readable()
         except UsageError as error:
-            names = (f"{self._file.name}.unreadable-{count}" for count in itertools.count(1))
-            aside = next(one for one in map(self._file.beside, names) if not one.exists())
-            self._file.copy_to(aside)
-            self._file.remove()
+            aside = self._file.set_aside("unreadable")
             logger.warning("%s It is kept as %r, and the log begins anew.", error, aside.url)
             self._rewrite_readable()
         self._must_rewrite = False

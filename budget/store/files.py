@@ -6,10 +6,11 @@ import contextlib
 import ctypes
 import dataclasses
 import errno
+import itertools
 import os
 import posixpath
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import IO, Any
 
 import fsspec
@@ -22,6 +23,14 @@ Drivers = Mapping[str, Callable[[], fsspec.AbstractFileSystem]]
 
 _EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3", "s3a": "s3"}
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+class _NotPrivateError(Exception):
+    pass
+
+
+def is_local(url: str | None) -> bool:
+    return (fsspec.core.split_protocol(url or "")[0] or "file").lower() == "file"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +48,7 @@ class Location:
     @classmethod
     def at(cls, url: str, fallbacks: Drivers | None = None) -> Location:
         scheme, path = fsspec.core.split_protocol(url)
-        if scheme is None or scheme.lower() == "file":
+        if is_local(url):
             return cls(path, LocalFileSystem())
         scheme = scheme.lower()
         try:
@@ -83,6 +92,16 @@ class Location:
             return []
         return sorted({posixpath.basename(path.rstrip("/")) for path in paths})
 
+    def files(self) -> list[str]:
+        """The path from here of each file in this folder, at any depth."""
+        with contextlib.suppress(FileNotFoundError), _as_os_errors():
+            return sorted(
+                posixpath.join(part.name, name) if name else part.name
+                for part, is_folder in self._parts()
+                for name in (part.files() if is_folder else [""])
+            )
+        return []
+
     def make_folder(self) -> None:
         if self.is_local:  # A bucket needs no folders, and a driver might create the bucket.
             self.driver.makedirs(self.url, exist_ok=True)
@@ -117,6 +136,19 @@ class Location:
 
     def write(self, content: bytes) -> None:
         with self.replacing() as file:
+            file.write(content)
+
+    def write_privately(self, content: bytes) -> None:
+        """On a disk, for its owner alone. Where that cannot be had, nothing is written."""
+        if not self.is_local:
+            return self.write(content)
+        with (
+            contextlib.suppress(_NotPrivateError),
+            self.drafting() as draft,
+            open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file,
+        ):
+            if os.fstat(file.fileno()).st_mode & 0o077:  # As in the mount of a bucket.
+                raise _NotPrivateError
             file.write(content)
 
     @contextlib.contextmanager
@@ -169,24 +201,45 @@ class Location:
         for name in os.listdir(local):
             (self / name).upload(os.path.join(local, name))
 
-    def move_over(self, target: Location, *, last: str) -> None:
-        """Gives `target` the content of this folder, which the caller then removes.
-
-        On a disk that is one step, where the file system can swap two names. In a bucket it is one
-        for each file, and the file `last` comes last.
-        """
+    def take_over(self, local: str) -> None:
+        """Puts a local file in the place of this one, whole."""
         if not self.is_local:
-            for name in set(target.names()) - set(self.names()):
+            return self.upload(local)
+        os.makedirs(os.path.dirname(self.url), exist_ok=True)
+        os.replace(local, self.url)
+
+    def move_over(self, target: Location, replaced: Collection[str], *, last: str) -> None:
+        """Puts this folder's files in place of those of `target` that are to be `replaced`.
+
+        On a disk that is one step, if `target` holds no others, and the file system can swap two
+        names. Otherwise it is one for each file, and the file `last` comes last. The caller then
+        removes this folder.
+        """
+        if not self.is_local or set(target.files()) - set(replaced):
+            names = self.files()
+            for name in set(replaced) - set(names):
                 (target / name).remove()
-            for name in sorted(self.names(), key=lambda name: name == last):
+            for name in sorted(names, key=lambda name: name == last):
                 (self / name).copy_to(target / name)
         elif not (target.exists() and _exchange(self.url, target.url)):
             target.remove()
             os.rename(self.url, target.url)
 
+    def set_aside(self, why: str) -> Location:
+        """Gives this file or folder a name that is free, and returns it."""
+        names = (f"{self.name}.{why}-{count}" for count in itertools.count(1))
+        aside = next(one for one in map(self.beside, names) if not one.exists())
+        if self.is_local:
+            os.rename(self.url, aside.url)
+        else:
+            self.copy_to(aside)
+            self.remove()
+        return aside
+
     def copy_to(self, target: Location) -> None:
         """Within one store."""
         if not self.is_folder():
+            target.beside("").make_folder()
             with _as_os_errors():
                 return self.driver.cp_file(self.url, target.url)
         for name in self.names():

@@ -13,6 +13,7 @@ from budget.log import logger
 from budget.store import csvlog
 from budget.store.best import BEST, Best, BestFolder
 from budget.store.checkpoints import Checkpoint, Checkpoints
+from budget.store.exports import Exports
 from budget.store.files import Location
 from budget.store.hold import Hold
 from budget.store.lease import LEASE
@@ -26,7 +27,8 @@ from budget.timing.clock import Clock
 _CHECKPOINTS = "checkpoints"
 # The part of a checkpoint's state that holds the rows which the logs did not have yet.
 UNWRITTEN = "unwritten_rows"
-_OURS = (SUMMARY, csvlog.LOOPS, csvlog.EVALS, TENSORBOARD, _CHECKPOINTS, BEST, COMPILE_CACHE)
+RECORDS = (SUMMARY, csvlog.LOOPS, csvlog.EVALS)
+_OURS = (*RECORDS, TENSORBOARD, _CHECKPOINTS, BEST, COMPILE_CACHE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,8 +60,10 @@ class RunFolder:
         self.root = root
         self.checkpoints = Checkpoints(root / _CHECKPOINTS, keep_checkpoints)
         self.best = BestFolder(root)
+        self.exports = Exports(root)
         self._clock = clock
         self._hold: Hold | None = None
+        self._has_damaged_summary = False
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -90,9 +94,11 @@ class RunFolder:
             summary = Result.from_json(file.read(), file.url) if exists else None
             checkpoint = self.checkpoints.newest(verify)
             best = self.best.read()
+            self.exports.read(is_resumed=checkpoint is not None)
             if checkpoint is None:
                 self._require_nothing_to_lose(summary)
         if exists and summary is None:
+            self._has_damaged_summary = True
             logger.warning("%r is damaged. The time account goes on from the checkpoint.", file.url)
         state = checkpoint.state if checkpoint else {}
         last_row_secs = csvlog.survey(self.root, state.get("step", 0), state.get(UNWRITTEN, {}))
@@ -101,8 +107,22 @@ class RunFolder:
         time_secs = ledger.after_rollback(latest, restored, last_row_secs)
         return History(summary, checkpoint, time_secs, best)
 
+    def write_summary(self, result: Result) -> None:
+        """What is there and is no summary may be a user's. Only on a disk is it cheap to look."""
+        file = self.root / SUMMARY
+        may_be_foreign = self._has_damaged_summary or file.is_local
+        if may_be_foreign and file.exists() and Result.from_json(file.read(), file.url) is None:
+            kept = file.set_aside("unreadable")
+            logger.warning("%r is not this run's summary. It is kept as %r.", file.url, kept.url)
+        self._has_damaged_summary = False
+        file.write(result.to_json())
+
     def exported_names(self) -> list[str]:
-        """All that the engine did not write itself."""
+        """Or, where no record says, all that the engine did not write itself."""
+        if self.exports.marks is not None:
+            return sorted(
+                {name.partition("/")[0] for name in self.exports.marks} & {*self.root.names()}
+            )
         return [name for name in self.root.names() if name not in _OURS and name[0] != "."]
 
     @contextlib.contextmanager
@@ -118,7 +138,7 @@ class RunFolder:
 
     def _require_nothing_to_lose(self, summary: Result | None) -> None:
         if summary is None:
-            names = (SUMMARY, csvlog.LOOPS, csvlog.EVALS, "model.keras")
+            names = (*RECORDS, "model.keras")
             found = ", ".join(name for name in names if (self.root / name).exists())
         else:
             saved = summary.saved_step is not None

@@ -9,11 +9,11 @@ import math
 import os
 import socket
 import threading
-from typing import NamedTuple
 
 from budget.errors import UsageError
 from budget.log import logger
 from budget.store.files import Location
+from budget.store.formats import from_stored, parse
 from budget.text import printable
 from budget.timing.clock import Clock
 from budget.timing.durations import format_secs
@@ -30,7 +30,8 @@ _GLANCE_SECS = 1.0
 _SETTLING, _MOST_SETTLING_SECS = 8, 2.0
 
 
-class Holder(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Holder:
     """`container` tells apart those that share a host's name, but not its process numbers."""
 
     job: str
@@ -63,8 +64,10 @@ class Lease:
     def holder(self) -> Holder | None:
         """A lease that is damaged holds nothing."""
         with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
-            found = json.loads(self._file.read())
-            return Holder(**{**found, "pid": int(found["pid"]), "at": float(found["at"])})
+            found = parse(self._file.read())
+            return from_stored(
+                Holder, {**found, "pid": int(found["pid"]), "at": float(found["at"])}
+            )
         return None
 
     def outwait(self, holder: Holder | None) -> None:
@@ -128,7 +131,7 @@ class Lease:
 
     def _write(self) -> None:
         holder = Holder(self._job, *here(), os.getpid(), self.clock.wall())
-        self._file.write(json.dumps(holder._asdict()).encode())
+        self._file.write(json.dumps(dataclasses.asdict(holder)).encode())
         self._renewed_at = holder.at
 
 

@@ -9,6 +9,7 @@ import os
 import re
 
 from budget.store.files import Location
+from budget.store.formats import parse
 from budget.timing.durations import MAX_SECS
 
 _NAME = re.compile(r"\.(request|answer)-([0-9a-f]{1,40})\.json")
@@ -72,7 +73,7 @@ class Mailbox:
         try:
             found = self._read("request", ticket)
             request = Request(found["job"], Action(found["action"]), float(found.get("secs", 0)))
-        except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+        except (ValueError, LookupError, TypeError, OverflowError):
             return None
         return request if abs(request.secs) <= MAX_SECS else None
 
@@ -96,4 +97,4 @@ class Mailbox:
         file = self._file(kind, ticket)
         if file.is_folder() or not 0 < file.size() <= _MOST_BYTES:
             raise ValueError(file.url)
-        return json.loads(file.read())
+        return parse(file.read())

@@ -47,7 +47,7 @@ class Programs:
             self._known.add(name)
         return len(self._known)
 
-    def keep(self, wall: float) -> None:
+    def keep(self, wall: float, *, is_private: bool = False) -> None:
         """Stores what the framework has added. Beyond the cap, the oldest entries go."""
         names = set(os.listdir(self._local)) - self._known if self._local.exists() else set()
         self._known |= names
@@ -55,7 +55,8 @@ class Programs:
         for path in new:
             content = path.read_bytes()
             self._cache.make_folder()
-            (self._cache / f"{wall:012.0f}-{_crc(content)}-{self._kind}-{path.name}").write(content)
+            entry = self._cache / f"{wall:012.0f}-{_crc(content)}-{self._kind}-{path.name}"
+            (entry.write_privately if is_private else entry.write)(content)
         if new:
             self._prune()
 

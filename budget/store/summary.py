@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from budget.errors import UsageError
-from budget.store.formats import FORMAT_VERSION, from_stored, require_known_version, strict
+from budget.store.formats import FORMAT_VERSION, from_stored, parse, require_known_version, strict
 
 SUMMARY = "summary.json"
 
@@ -64,6 +64,7 @@ class Result:
     costs: dict[str, float] = dataclasses.field(default_factory=dict)
     rehearsed: dict[str, Any] | None = None
     checkpoint_every_secs: float | None = None
+    record: dict[str, Any] | None = None
     live: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
@@ -78,7 +79,7 @@ class Result:
     def from_json(cls, content: bytes, path: str) -> Result | None:
         """The summary in `content`, or None if it is damaged."""
         try:
-            document = json.loads(content)
+            document = parse(content)
             require_known_version(document["format_version"], path)
             result = from_stored(cls, document)
             total = math.fsum(

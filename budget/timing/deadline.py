@@ -96,6 +96,12 @@ class Deadline:
         if at <= self.at:
             self.at, self.stop = at, stop
 
+    def lift(self, stop: Stop) -> None:
+        """Takes away the limits of one kind."""
+        self._limits = [limit for limit in self._limits if limit.stop is not stop]
+        self.at, self.stop = math.inf, Stop.TIME_BUDGET
+        self._find_the_first()
+
     def room_to_move(self, secs: float) -> float:
         """How much of a `move` by `secs` leaves time to close, and is within the scheduler's."""
         if self.at == math.inf:

@@ -6,8 +6,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from budget.errors import UsageError
-
 # A job that stops on time ends just short of 1. From here on, the budget counts as spent.
 _SPENT = 0.99
 
@@ -40,14 +38,6 @@ class Horizon:
         if self._start_share >= _SPENT and self.total_secs and state["budget_secs"]:
             # A spent budget has been raised: the schedule opens up again, in proportion.
             self._start_share *= min(1.0, state["budget_secs"] / self.total_secs)
-
-    def require_some_left(self, elapsed_secs: float) -> None:
-        if self._budget_secs and not self.total_secs and self.is_spent(elapsed_secs):
-            raise UsageError(
-                f"The BudgetSchedule has run out: its budget was the first job's limit of "
-                f"{self._budget_secs:.0f} s, and the run has spent {elapsed_secs:.0f} s. "
-                "To go on, give a larger --total_time_budget for the whole run."
-            )
 
     def begin(self, secs: float, time_left: float, reserve_secs: float) -> None:
         """Draws this job's line, from the run's elapsed time `secs` on."""

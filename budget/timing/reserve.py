@@ -32,7 +32,7 @@ class Work(enum.StrEnum):
     SAVE = "save"
     HOOK_STATE = "hook_state"  # What the hooks' state has added to a save since one was timed.
     EVAL = "eval"
-    EVAL_COMPILE = "eval_compile"  # Only in a job that has not rehearsed, until it has evaluated.
+    EVAL_COMPILE = "eval_compile"  # Until the job has evaluated in this stage.
     LAST_HOOKS = "last_hooks"
     BEST = "best"  # The closing evaluation may be the best, and is then exported too.
     EXPORT = "export"
@@ -52,13 +52,14 @@ class Reserve:
 
     Attributes:
         holds_evaluation: False once the closing evaluation is known not to fit.
+        evaluates_twice: Whether closing may evaluate the last weights, and then others.
         has_save_in_flight: Whether closing would first have to wait for a save.
         of_peers: The largest reserve of any worker. All close together, so all need it.
     """
 
     def __init__(self, fixed_secs: float = 0.0) -> None:
         self.holds_evaluation = True
-        self.has_save_in_flight = False
+        self.evaluates_twice = self.has_save_in_flight = False
         self.of_peers = 0.0
         self._fixed_secs = fixed_secs
         self._timings: dict[Work, list[_Timing]] = {work: [] for work in Work}
@@ -140,7 +141,8 @@ class Reserve:
         works = [Work.BEST, Work.LAST_HOOKS, Work.EXPORT, Work.LOGS]
         works += [Work.SAVE, Work.HOOK_STATE] if save else []
         works += [Work.SAVE] if save and self.has_save_in_flight else []
-        works += [Work.EVAL, Work.EVAL_COMPILE] if evaluate and self.holds_evaluation else []
+        if evaluate and self.holds_evaluation:
+            works += [Work.EVAL_COMPILE, *[Work.EVAL] * (1 + self.evaluates_twice)]
         likely = _CAUTION * sum(map(self._feared, works))
         for_scatter = _CAUTION * sum(
             self._feared(work) * math.expm1(_SCATTER_SIGMAS * self._scatter[work]) for work in works

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import os
 from typing import NamedTuple
 
 from budget.errors import UsageError, shown
+from budget.store.formats import parse
 
 
 class Workers(NamedTuple):
@@ -19,7 +19,7 @@ class Workers(NamedTuple):
 def listed() -> Workers:
     text = os.environ.get("TF_CONFIG", "").strip() or "{}"
     try:
-        config = json.loads(text)
+        config = parse(text)
         jobs = config.get("cluster", {})
         addresses = [*jobs.get("chief", []), *jobs.get("worker", [])]
         if len(addresses) < 2:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
 
-import keras
 import numpy as np
 
 from budget.errors import UsageError
-from tpu.data import batches
+from tpu.data import batches, checksums
 from tpu.data.order import Order
 
 # Arrays up to this size, all together, are copied to the device. Larger ones are read in place.
 MAX_DEVICE_BYTES = 512 << 20
-_CHECKED_ROWS = 64
 
 
 class Arrays:
@@ -26,10 +25,10 @@ class Arrays:
         length: The batches in an epoch. The last may be short.
     """
 
-    def __init__(self, name: str, data: Any, batch_size: int) -> None:
-        self._name = name
-        self._nest = batches.as_arrays(name, data)
-        self._arrays: list[np.ndarray] = keras.tree.flatten(self._nest)
+    def __init__(self, name: str, nest: Any, batch_size: int, rules: batches.Rules) -> None:
+        """`nest` is as `rules.examples` gives it."""
+        self._name, self._nest, self.rules = name, nest, rules
+        self._arrays: list[np.ndarray] = rules.leaves(nest)
         rows = [len(array) for array in self._arrays]
         if len(set(rows)) != 1 or not rows[0]:
             raise UsageError(
@@ -49,8 +48,8 @@ class Arrays:
             )
 
         def part(name: str, rows: slice) -> Arrays:
-            nest = keras.tree.map_structure(lambda array: array[rows], self._nest)
-            return Arrays(name, nest, self.batch_size)
+            nest = self.rules.map(lambda array: array[rows], self._nest)
+            return Arrays(name, nest, self.batch_size, self.rules)
 
         return part(self._name, slice(cut)), part("validation", slice(cut, None))
 
@@ -61,24 +60,14 @@ class Arrays:
 
     @property
     def fit_a_device(self) -> bool:
-        return self._are_small and not any(map(batches.holds_text, self._arrays))
+        return self.are_small and not any(map(batches.holds_text, self._arrays))
 
-    @property
+    @functools.cached_property
     def checksum(self) -> str:
-        """Of all rows of small arrays, and of a few rows of large ones."""
-        stride = 1 if self._are_small else max(1, self.examples // _CHECKED_ROWS)
-        return f"{batches.checksum(array[::stride] for array in self._arrays):08x}"
+        return f"{checksums.of_arrays(self._arrays):08x}"
 
     def take(self, rows: np.ndarray | slice) -> Any:
-        """These examples, with floats as `model.fit` casts them."""
-
-        def of(array: np.ndarray) -> np.ndarray:
-            is_float = array.dtype.kind == "f"
-            return array[rows].astype(
-                keras.config.floatx() if is_float else array.dtype, copy=False
-            )
-
-        return keras.tree.map_structure(of, self._nest)
+        return self.rules.map(lambda array: self.rules.cast(np.asarray(array[rows])), self._nest)
 
     def rows(self, order: Order, epoch: int, first: int) -> np.ndarray:
         """An epoch's examples in order, from its batch `first` on."""
@@ -93,5 +82,5 @@ class Arrays:
             yield self.take(rows[start : start + self.batch_size])
 
     @property
-    def _are_small(self) -> bool:
+    def are_small(self) -> bool:
         return sum(array.nbytes for array in self._arrays) <= MAX_DEVICE_BYTES

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -12,8 +11,10 @@ from typing import Any
 import keras
 
 from budget.errors import UsageError, require_count
+from tpu.data import checksums
 from tpu.data.arrays import Arrays
-from tpu.data.batches import with_class_weights
+from tpu.data.batches import Rules
+from tpu.data.class_weights import ClassWeights
 from tpu.data.iterables import Iterated, Listed
 from tpu.data.py_dataset import PyDatasetReader
 from tpu.task import Task
@@ -38,17 +39,18 @@ class Inputs:
     train: Any
     validation: Mapping[str, Any]
     shuffle: bool
-    class_weight: Mapping[int, float] | None
+    class_weight: ClassWeights | None
     preprocess: Callable[..., Any] | None
+    rules: Rules
 
     @classmethod
-    def of(cls, task: Task, native: type) -> Inputs:
+    def of(cls, task: Task, native: type, rules: Rules) -> Inputs:
         """`native` is the back end's own type of dataset."""
         size = BATCH_SIZE if task.batch_size is None else task.batch_size
         require_count("batch_size", size)
-        train = _train(task, native, int(size))
+        train = _train(task, native, int(size), rules)
         validation = {
-            name: _validation(label(name), data, native, int(size))
+            name: _validation(label(name), data, native, int(size), rules)
             for name, data in _named(task.validation).items()
         }
         if task.validation_split:
@@ -59,7 +61,9 @@ class Inputs:
         # keras-hub's tasks have both, and do this in their own `fit`.
         preprocesses = getattr(task.model, "preprocessor", True) is not None
         preprocess = getattr(task.model, "preprocess_samples", None) if preprocesses else None
-        return cls(train, validation, _shuffles(task, train), _class_weight(task), preprocess)
+        given = task.class_weight
+        class_weight = None if given is None else ClassWeights.read(given, task.model)
+        return cls(train, validation, _shuffles(task, train), class_weight, preprocess, rules)
 
     def for_validation(self, batch: Any) -> Any:
         if self.preprocess is None:
@@ -68,7 +72,7 @@ class Inputs:
 
     def for_training(self, batch: Any) -> Any:
         batch = self.for_validation(batch)
-        return with_class_weights(batch, self.class_weight) if self.class_weight else batch
+        return self.class_weight.added_to(batch) if self.class_weight else batch
 
     def close(self) -> None:
         """Tells each `PyDataset` that its last epoch has ended."""
@@ -80,13 +84,20 @@ class Inputs:
         """What the weights depend on. None stands for what is not known."""
         arrays = self.train if isinstance(self.train, Arrays) else None
         is_counted = isinstance(self.train, PyDatasetReader | Listed)
-        return {
+        found: dict[str, Any] = {
             "shuffle": self.shuffle,
             "class_weight": str(self.class_weight or "not set"),
             "the number of examples": arrays and arrays.examples,
-            "the checksum of the examples": arrays and arrays.checksum,
             "the number of batches": self.train.length if is_counted else None,
         }
+        if isinstance(self.train, Arrays | Listed):
+            # Format 2 has a checksum by the first name of large arrays too, from a few rows.
+            what = "examples" if arrays and arrays.are_small else "data"
+            found[f"the checksum of the {what}"] = self.train.checksum
+        for name, data in self.validation.items():
+            if isinstance(data, Arrays):  # Other data is known only once it has been evaluated on.
+                found |= checksums.of_validation(label(name), data.checksum)
+        return found
 
 
 def label(name: str) -> str:
@@ -98,35 +109,35 @@ def empty_dataset(name: str) -> UsageError:
     return UsageError(f"{name}: the dataset is empty; expected at least one batch.")
 
 
-def _train(task: Task, native: type, batch_size: int) -> Any:
+def _train(task: Task, native: type, batch_size: int, rules: Rules) -> Any:
     data = task.train
     if inspect.isgeneratorfunction(data):
         raise UsageError("train: expected a generator, got the function that makes it. Call it.")
     if callable(data) and not isinstance(data, Iterable):
         return data
     if isinstance(data, keras.utils.PyDataset):
-        return PyDatasetReader("train", data, task.steps_per_epoch)
-    return _reader("train", data, native, batch_size)
+        return PyDatasetReader("train", data, rules, task.steps_per_epoch)
+    return _reader("train", data, native, batch_size, rules)
 
 
-def _validation(name: str, data: Any, native: type, batch_size: int) -> Any:
+def _validation(name: str, data: Any, native: type, batch_size: int, rules: Rules) -> Any:
     if isinstance(data, keras.utils.PyDataset):
         if data.num_batches is None:
             raise UsageError(f"{name}: expected a finite dataset, got an endless one.")
-        return PyDatasetReader(name, data)
+        return PyDatasetReader(name, data, rules)
     if isinstance(data, Iterator):
-        return Listed.keeping(name, data)
-    return _reader(name, data, native, batch_size)
+        return Listed.keeping(name, data, rules)
+    return _reader(name, data, native, batch_size, rules)
 
 
-def _reader(name: str, data: Any, native: type, batch_size: int) -> Any:
+def _reader(name: str, data: Any, native: type, batch_size: int, rules: Rules) -> Any:
     if isinstance(data, native):
         return data
     if isinstance(data, tuple):
-        return Arrays(name, data, batch_size)
+        return Arrays(name, rules.examples(name, data), batch_size, rules)
     is_list = isinstance(data, list)
-    if is_list and all(isinstance(batch, tuple | Mapping) for batch in data):
-        return Listed(name, data)
+    if is_list and all(map(_is_a_nest, data)):
+        return Listed(name, data, rules)
     if is_list or hasattr(data, "shape") or isinstance(data, Mapping):
         raise UsageError(
             f"{name}: expected {_KINDS}, got {type(data).__name__}. Arrays go in one tuple, as in "
@@ -134,7 +145,14 @@ def _reader(name: str, data: Any, native: type, batch_size: int) -> Any:
         )
     if isinstance(data, str | bytes) or not isinstance(data, Iterable):
         raise UsageError(f"{name}: expected {_KINDS}, got {type(data).__name__}.")
-    return Iterated(name, data)
+    return Iterated(name, data, rules)
+
+
+def _is_a_nest(batch: Any) -> bool:
+    """A list of anything else could as well be `[x, y]`."""
+    if isinstance(batch, list):
+        return any(hasattr(part, "shape") or isinstance(part, Mapping) for part in batch)
+    return isinstance(batch, tuple | Mapping) or dataclasses.is_dataclass(batch)
 
 
 def _named(validation: Any) -> Mapping[str, Any]:
@@ -164,22 +182,6 @@ def _shuffles(task: Task, train: Any) -> bool:
     if task.shuffle and not can:
         raise _not_for("shuffle", "arrays and a finite PyDataset", task, "which has its own order")
     return can and task.shuffle in (None, True)
-
-
-def _class_weight(task: Task) -> dict[int, float] | None:
-    given = task.class_weight
-    if given is None:
-        return None
-    try:
-        weights = {int(key): float(weight) for key, weight in given.items()}
-        if min(weights) >= 0 and all(map(math.isfinite, weights.values())):
-            return dict(sorted(weights.items()))
-    except (AttributeError, TypeError, ValueError):
-        pass
-    raise UsageError(
-        f"class_weight: expected a weight for each class index, such as {{0: 1.0, 1: 5.0}}, got "
-        f"{given!r}."
-    )
 
 
 def _not_for(option: str, kinds: str, task: Task, remark: str) -> UsageError:

@@ -8,7 +8,7 @@ from budget.errors import UsageError
 
 OTHER_PIPELINE = (
     "The input pipeline is not the one that the checkpoint was made with: its code, arrays, seeds "
-    "or file names differ."
+    "or files differ."
 )
 
 
@@ -27,7 +27,7 @@ class Place:
         batches: How many of the stream's batches have been trained on.
         origin: The pass whose shuffle order the stream began with.
         length: The batches in a pass, once that is known.
-        fingerprint: Of the pipeline that gave the batches.
+        fingerprint, files: Of the pipeline that gave the batches, and of what its files held.
         batch_size: Theirs, if it is known.
         draws: For each shuffle, how many orders it had given before the run began.
     """
@@ -36,8 +36,13 @@ class Place:
     origin: int = 0
     length: int | None = None
     fingerprint: str | None = None
+    files: str | None = None
     batch_size: int | None = None
     draws: list[int] | None = None
+
+    def is_of_other_data(self, fingerprint: str | None, files: str | None) -> bool:
+        pairs = (self.fingerprint, fingerprint), (self.files, files)
+        return any(None not in pair and pair[0] != pair[1] for pair in pairs)
 
     def within_its_pass(self) -> Place:
         """The same place, in a stream that begins with the pass that it lies in."""

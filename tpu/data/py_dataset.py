@@ -18,7 +18,8 @@ import numpy as np
 
 from budget.errors import UsageError
 from budget.overrides import overrides
-from tpu.data.batches import as_arrays
+from tpu.data.batches import Rules
+from tpu.data.generators import OwnGenerators, States
 from tpu.data.order import Order
 
 _in_this_worker: Any = None
@@ -32,9 +33,14 @@ class PyDatasetReader:
     """
 
     def __init__(
-        self, name: str, dataset: keras.utils.PyDataset, steps_per_epoch: int | None = None
+        self,
+        name: str,
+        dataset: keras.utils.PyDataset,
+        rules: Rules,
+        steps_per_epoch: int | None = None,
     ) -> None:
-        self._name = name
+        self._name, self.rules = name, rules
+        self.generators = OwnGenerators(repeats=name != "train")
         self._dataset = dataset
         self._count = dataset.num_batches
         self._epoch = -1  # The one that the dataset was last told has begun.
@@ -43,9 +49,15 @@ class PyDatasetReader:
 
     def peek(self) -> list[Any]:
         indices = range(2 if self._count is None else min(2, self._count))
-        return [as_arrays(self._name, self._dataset[index]) for index in indices]
+        return [self.rules.batch(self._name, self._dataset[index]) for index in indices]
 
     def read(self, order: Order, epoch: int, first: int) -> Iterator[Any]:
+        return self.generators.lent_to(self._read(order, epoch, first))
+
+    def begin_from(self, states: States) -> None:
+        self.generators.set_state(states)
+
+    def _read(self, order: Order, epoch: int, first: int) -> Iterator[Any]:
         self._reach(epoch)
         if self._count is None:
             start = epoch * (self.length or 0)
@@ -54,7 +66,7 @@ class PyDatasetReader:
         else:
             indices = order.of(epoch, self._count)[first:].tolist()
         for batch in self._load(indices, np.random.SeedSequence([order.seed or 0, epoch])):
-            yield as_arrays(self._name, batch)
+            yield self.rules.batch(self._name, batch)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)

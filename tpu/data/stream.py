@@ -6,19 +6,28 @@ import collections
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
-import keras
-
-from tpu.data.batches import checksum
+from budget.runner import Checksum
+from tpu.data import checksums
+from tpu.data.batches import Rules
+from tpu.data.iterables import Iterated
 from tpu.data.order import Order
+from tpu.data.py_dataset import PyDatasetReader
 
 # More batches than any back end reads ahead of the step.
 _REMEMBERED = 4096
-# A batch is known again by about this many values of each array.
-_CHECKED_VALUES = 256
+# A batch is known again by about this many values of each array. Format 2 took the second number.
+_CHECKED_VALUES, _FORMERLY_CHECKED = 1 << 16, 256
+OTHER_BATCHES = (
+    "The input does not give the batches that the run was trained on, so it differs from an "
+    "unbroken run. The data has changed, or its code draws random numbers that do not follow from "
+    "the epoch and the batch's index."
+)
 
 
 class Reader(Protocol):
     """Gives batches as nests of NumPy arrays."""
+
+    rules: Rules
 
     @property
     def length(self) -> int | None:
@@ -34,8 +43,11 @@ class Reader(Protocol):
 class Stream:
     """Batches are numbered from 0, across epochs. One thread reads, and another may save.
 
+    Each batch has a mark. That of a batch which is only reached by reading all earlier ones covers
+    those too.
+
     Attributes:
-        caveats: Says so if the last batch before a checkpoint has come back different.
+        caveats: Says so if the last batch before a checkpoint has come back with another mark.
     """
 
     def __init__(self, reader: Reader, order: Order) -> None:
@@ -43,46 +55,68 @@ class Stream:
         self.order = order
         self.caveats: list[str] = []
         self._next = 0
+        self._values = _CHECKED_VALUES
+        self._chain = 0
+        self._first_mark: int | None = None
         self._marks: collections.deque[tuple[int, int]] = collections.deque(maxlen=_REMEMBERED)
         self._expected: dict[int, int] = {}
 
     def move_to(self, number: int, *, can_look_back: bool = True) -> None:
         """Makes the next pass begin at this batch."""
-        self._next = number
+        self._next, self._chain = number, 0
         if not can_look_back:
             self._expected.pop(number - 1, None)
 
     def next_pass(self) -> Iterator[Any]:
         """The rest of the epoch in hand."""
-        if self._next - 1 in self._expected:
-            self.note(self._next - 1, next(self._read(self._next - 1)))
+        self.look_back(self._next)
         for batch in self._read(self._next):
-            self.note(self._next, batch)
+            is_chained = self._is_replayed and self._values != _FORMERLY_CHECKED
+            self._chain = self.note(self._next, batch, self._chain * is_chained)
             self._next += 1
             yield batch
+
+    def look_back(self, done: int) -> None:
+        if done - 1 in self._expected and (batch := next(self._read(done - 1), None)) is not None:
+            self.note(done - 1, batch)
+
+    def note(self, number: int, batch: Any, chain: int = 0) -> int:
+        """Remembers a batch's mark, and checks it if the checkpoint has one."""
+        mark = checksums.of_a_sample(self.reader.rules.leaves(batch), self._values, chain)
+        self._marks.append((number, mark))
+        if number == 0 and self._first_mark is None:
+            self._first_mark = mark
+        if self._expected.pop(number, mark) != mark:
+            self.caveats.append(OTHER_BATCHES)
+        return mark
+
+    def setting(self, done: int) -> dict[str, Checksum]:
+        """The batch that a job reads first, so that even one which trains no further sees it."""
+        number = 0 if self._is_replayed else done - 1
+        mark = dict(self._marks.copy()).get(number) if number else self._first_mark
+        given = f"{number} {self._values} {self.reader.length}"
+        return {"a batch": Checksum(None if mark is None else f"{mark:x}", OTHER_BATCHES, given)}
 
     def get_state(self, done: int) -> dict[str, Any]:
         """What a checkpoint keeps, once `done` batches have been trained on."""
         mark = (self._expected | dict(self._marks.copy())).get(done - 1)
-        return {"seed": self.order.seed, "marks": [] if mark is None else [[done - 1, mark]]}
+        marks = [] if mark is None else [[done - 1, mark]]
+        state = {"seed": self.order.seed, "marks": marks, "values": self._values}
+        if isinstance(self.reader, Iterated | PyDatasetReader):
+            return {**state, "generators": self.reader.generators.get_state()}
+        return state
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         if None not in (self.order.seed, state["seed"]):
             self.order = Order(state["seed"])
-        self._expected = dict(state["marks"])
+        self._expected, self._values = dict(state["marks"]), state.get("values", _FORMERLY_CHECKED)
+        if isinstance(self.reader, Iterated | PyDatasetReader):
+            self.reader.begin_from(state.get("generators", {}))
+
+    @property
+    def _is_replayed(self) -> bool:
+        return isinstance(self.reader, Iterated) and self.reader.bookmark is None
 
     def _read(self, number: int) -> Iterator[Any]:
         length = self.reader.length
         return self.reader.read(self.order, *(divmod(number, length) if length else (0, number)))
-
-    def note(self, number: int, batch: Any) -> None:
-        """Remembers a batch, and checks it if the checkpoint has it."""
-        arrays = keras.tree.flatten(batch)
-        mark = checksum(one.flat[:: one.size // _CHECKED_VALUES | 1] for one in arrays)
-        self._marks.append((number, mark))
-        if self._expected.pop(number, mark) != mark:
-            self.caveats.append(
-                f"Batch {number + 1:,} of the input is not the one that the run was trained on, so "
-                "it differs from an unbroken run. The data has changed, or its code draws random "
-                "numbers that do not follow from the epoch and the batch's index."
-            )

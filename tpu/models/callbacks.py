@@ -19,7 +19,7 @@ from budget.log import logger
 from budget.overrides import overrides
 from budget.stops import Stop
 from budget.store.files import Drivers
-from tpu.models import cadences, monitors
+from tpu.models import cadences, export, monitors
 from tpu.models.batch_hooks import batch_hooks
 from tpu.models.caller import Caller
 from tpu.models.logs import Logs, in_order
@@ -71,6 +71,13 @@ class Callbacks(Hook):
         self._watchers = list(filter(cadences.watches_test_batches, others))
         self._joiners = [one for one in others if getattr(one, "joins_closing_evaluation", False)]
         self.joins_closing_evaluation = bool(self._joiners)
+        self._keepers = [
+            one for one in others if monitors.keeps_weights(one) and one not in self._joiners
+        ]
+        self.wants_finite_loss = any(
+            isinstance(one, keras.callbacks.TerminateOnNaN) for one in others
+        )
+        self.replaces_last_weights = bool(self._keepers) and export.may_finalize(task.model, others)
 
         wants_tests = self._watchers or _any_has(others, *_EPOCH, "on_test_begin", "on_test_end")
         by_default = wants_tests and runner.has_epochs and runner.has_validation
@@ -83,6 +90,8 @@ class Callbacks(Hook):
         self._unended_epoch: tuple[int, dict[str, Any]] | None = None
         self._val_logs: dict[str, Any] = {}  # Of the last evaluation in this epoch.
         self._epoch_logs: dict[str, Any] = {}
+        self._eras: dict[str, int] = {}  # For each metric that is monitored: see `Engine.era_of`.
+        self._scored_step: int | None = None  # Where an epoch last ended with a fresh evaluation.
         self._has_begun = False
         self._cleanup = contextlib.ExitStack()
 
@@ -91,6 +100,8 @@ class Callbacks(Hook):
             return self._wants_epochs
         if point.endswith("_val_iter"):
             return bool(self._watchers)
+        if point == "judge_last_step":
+            return bool(self._keepers)
         return super().listens_to(point)
 
     def before_launch(self, engine: Engine) -> None:
@@ -130,8 +141,19 @@ class Callbacks(Hook):
                     if isinstance(callback, keras.callbacks.TerminateOnNaN):
                         callback.on_batch_end(engine.iter_in_epoch - 1, engine.train_metrics)
             if self._has_begun:
-                self._send("on_train_end", logs=self._epoch_logs or engine.metrics)
+                self._end_training(self._epoch_logs or engine.metrics)
         self._timers.stop(engine)
+
+    def _end_training(self, logs: dict[str, Any]) -> None:
+        """Each gets to close its files, whichever fails."""
+        errors = []
+        for callback in self._callbacks:
+            try:
+                self._send("on_train_end", logs=logs, to=[callback])
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
 
     def before_train_epoch(self, engine: Engine) -> None:
         self._open_epoch = engine.epoch
@@ -148,15 +170,41 @@ class Callbacks(Hook):
 
     def after_val_epoch(self, engine: Engine) -> None:
         to = self._joiners if engine.stop else None
+        self._forget_void_scores()
         self._send("on_test_end", logs=self._logs.of_testing(), to=to)
         val_logs = self._logs.of_testing("val_")
         if engine.stop:  # Most callbacks that measure something do so in `on_epoch_end`.
-            epoch = engine.progress.epochs_at(max(0, engine.iter - 1))
-            logs = in_order({**self._logs.of_training(engine), **val_logs})
-            self._send("on_epoch_end", epoch, logs=logs, to=to)
+            self._end_the_last_epoch(val_logs, self._joiners)
         else:
             self._val_logs = val_logs
+            self._scored_step = engine.iter if self._unended_epoch else self._scored_step
             self._end_epoch(stale={})
+
+    def judge_last_step(self, engine: Engine) -> None:
+        """`model.fit` too ends the epoch in which it is stopped, with an evaluation."""
+        is_in_an_epoch = self._open_epoch is not None
+        if engine.iter and self._scored_step != engine.iter:
+            self._forget_void_scores()
+            due = [
+                one for one in self._keepers if is_in_an_epoch or monitors.needs_evaluations(one)
+            ]
+            self._end_the_last_epoch(engine.val_metrics if engine.is_evaluated else {}, due)
+
+    def _end_the_last_epoch(self, val_logs: dict[str, Any], to: Sequence[Callback]) -> None:
+        engine = self._engine
+        logs = in_order({**self._logs.of_training(engine), **val_logs})
+        self._send(
+            "on_epoch_end", engine.progress.epochs_at(max(0, engine.iter - 1)), logs=logs, to=to
+        )
+
+    def _forget_void_scores(self) -> None:
+        self._begin()
+        scorers = list(filter(monitors.needs_evaluations, self._callbacks))
+        eras = {one.monitor: self._engine.era_of(one.monitor) for one in scorers}
+        for callback in scorers:
+            if eras[callback.monitor] != self._eras.get(callback.monitor, 0):
+                monitors.forget_the_best(callback)
+        self._eras = eras
 
     def before_val_iter(self, engine: Engine) -> None:
         if engine.iter_in_epoch % self._size == 0:
@@ -193,6 +241,8 @@ class Callbacks(Hook):
             "unended_epoch": self._unended_epoch,
             "train_logs": self._logs.training,
             "val_logs": self._val_logs,
+            "eras": self._eras,
+            "scored_step": self._scored_step,
             "callbacks": self._memory.get_state(),
         }
 
@@ -203,6 +253,7 @@ class Callbacks(Hook):
             self._reopen_epoch(state["open_epoch"])
         self._unended_epoch, self._val_logs = state["unended_epoch"], state["val_logs"]
         self._logs.training = state.get("train_logs", {})
+        self._eras, self._scored_step = state.get("eras", {}), state.get("scored_step")
         self._memory.set_state(state["callbacks"])
 
     def keeps_run_ended(self, state: dict[str, Any]) -> bool:

@@ -1,15 +1,13 @@
-"""Puts a loss, an optimizer or a function into words that are the same in every process."""
+"""Puts a loss, an optimizer or a callback into words that are the same in every process."""
 
 from __future__ import annotations
 
 import contextlib
-import dis
 import functools
 import inspect
 import numbers
-import types
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -17,6 +15,7 @@ import numpy as np
 
 from tpu.models.places import captured_by, is_library, renumbered
 
+OWN_FUNCTION = "a function of your own"
 _MAX_DEPTH = 6  # Objects may refer to each other in a circle.
 _MAX_SHOWN = 8  # More numbers than this are given by their checksum.
 
@@ -45,12 +44,9 @@ def describe(value: Any, depth: int = 0) -> str:
         return f"[{text}]" if len(value) <= _MAX_SHOWN else f"{len(value)} items {checksum(text)}"
     if isinstance(value, functools.partial):
         return call(inner(value.func), dict(enumerate(value.args)) | value.keywords, depth)
-    if inspect.ismethod(value):
-        return f"{inner(value.__self__)}.{inner(value.__func__)}"
-    if inspect.isfunction(function := inspect.unwrap(value)):
-        captured = {} if is_library(function) else captured_by(function)
-        given = {name: one for name, one in captured.items() if isinstance(one, numbers.Number)}
-        return call(code_of(function), given, depth) if given else code_of(function)
+    if inspect.isroutine(function := inspect.unwrap(value)):
+        # What a user's function does shows in the traced step, and its name is of no account.
+        return function.__name__ if is_library(function) else OWN_FUNCTION
     if isinstance(value, type):
         return value.__name__
     if hasattr(value, "__array__"):
@@ -96,26 +92,13 @@ def is_default(value: Any, default: Any) -> bool:
     return value is default or (are_plain and value == default)
 
 
-def code_of(function: Any) -> str:
-    """A function's name and, if it is the user's, a checksum of what it does."""
+def numbers_in(function: Any) -> str:
+    """For a function that is not traced: the numbers that its code holds, and that it captures."""
     function = inspect.unwrap(getattr(function, "__func__", function))
-    name = getattr(function, "__name__", type(function).__name__)
     if not inspect.isfunction(function) or is_library(function):
-        return name
-    return f"{name} {checksum(' '.join(_instructions(function.__code__)))}"
-
-
-def _instructions(code: types.CodeType) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        argument = instruction.argval
-        if inspect.iscode(argument):
-            yield from _instructions(argument)
-        elif isinstance(argument, frozenset):
-            yield from sorted(map(repr, argument))
-        elif instruction.opcode in dis.hasjrel:
-            yield instruction.opname  # Its target moves with blank lines.
-        elif instruction.opname != "NOP":
-            yield f"{instruction.opname} {argument!r}"
+        return describe(function)
+    found = [*function.__code__.co_consts, *captured_by(function).values()]
+    return f"{OWN_FUNCTION} with {describe(sorted({x for x in found if type(x) in (int, float)}))}"
 
 
 def checksum(text: str) -> str:

@@ -11,10 +11,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from budget.errors import DamagedCheckpointError
+from budget.errors import DamagedCheckpointError, UsageError
 from budget.log import logger
 from budget.store.files import Location
+from budget.store.folder import RECORDS
 from tpu.models import internals, monitors
+from tpu.options import FitOptions
 
 _MODEL = "model.keras"
 _WEIGHTS = "model.weights.h5"
@@ -22,6 +24,25 @@ _TRAINABLE = "trainable.npz"
 _NAMES = {"model": _MODEL, "weights": _WEIGHTS, "trainable": _TRAINABLE}
 # h5py reports a cut file by an OSError with no number, and zipfile may seek before its start.
 _OF_DAMAGE = (None, errno.EINVAL)
+
+
+def require_other_files(callbacks: Sequence[keras.callbacks.Callback], options: FitOptions) -> None:
+    """Refuses a callback that says it will write where the run does."""
+    exported = [_NAMES[options.export]] if options.export in _NAMES else []
+    names = [*RECORDS, *exported, *(f"best/{one}" for one in exported if options.keep_best)]
+    ours = {os.path.realpath(f"{options.model_dir}/{name}") for name in names}
+    for callback in callbacks:
+        path = str(getattr(callback, "filepath", getattr(callback, "filename", "")))
+        if os.path.realpath(path) in ours:
+            raise UsageError(
+                f"{type(callback).__name__} writes {path!r}, and so does the run itself. Give the "
+                "callback another file name."
+            )
+
+
+def may_finalize(model: keras.Model, callbacks: Sequence[keras.callbacks.Callback]) -> bool:
+    restores = any(getattr(one, "restore_best_weights", False) for one in callbacks)
+    return restores or getattr(internals.innermost(model.optimizer), "use_ema", False)
 
 
 def finalize(model: keras.Model, callbacks: Sequence[keras.callbacks.Callback]) -> bool:
@@ -74,9 +95,7 @@ class Exporter:
                 _WEIGHTS,
                 " ".join(str(error).split()),
             )
-            return self.write(folder)
-        for other in set(_NAMES.values()) - {self._name}:
-            (Location.at(folder) / other).remove()  # It would hold an earlier job's weights.
+            self.write(folder)
 
     def load_weights(self, folder: str) -> None:
         """Takes on the exported weights: all of them or, if the export is damaged, none."""

@@ -119,6 +119,11 @@ def layers_of(model: keras.Model) -> list[keras.Layer]:
     return [one for one in model._flatten_layers() if not isinstance(one, keras.layers.InputLayer)]
 
 
+def own_weights_of(layer: keras.Layer) -> list[keras.Variable]:
+    """Without those of the layers in it."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
 def loss_weights_of(model: keras.Model) -> Any:
     return getattr(model._compile_loss, "_user_loss_weights", None)
 

@@ -9,6 +9,9 @@ import numpy as np
 
 from budget import Engine
 
+# A step may return this beside its metrics, to say what its batch weighs in their means.
+BATCH_WEIGHT = "batch_weight"
+
 
 class Logs:
     """A runner notes here what its steps last reported.
@@ -23,7 +26,7 @@ class Logs:
         self._shared: tuple[object, dict[str, Any]] = None, {}
 
     def of_training(self, engine: Engine) -> dict[str, Any]:
-        # A checkpoint of release 1 holds the engine's metrics alone.
+        # A checkpoint of format 1 holds the engine's metrics alone.
         return in_order(self.training or engine.train_metrics)
 
     def of_testing(self, prefix: str = "") -> dict[str, Any]:

@@ -24,6 +24,19 @@ def saves_the_best(callback: Callback) -> bool:
     return isinstance(callback, _SAVERS) and callback.save_best_only
 
 
+def keeps_weights(callback: Callback) -> bool:
+    """Whether it saves or remembers the weights as an epoch ends."""
+    if isinstance(callback, EarlyStopping):
+        return callback.restore_best_weights
+    return isinstance(callback, _SAVERS) and callback.save_freq == "epoch"
+
+
+def forget_the_best(callback: Callback) -> None:
+    """From here on it acts as if it had seen no score."""
+    fresh = {"best": None, "best_weights": None, "wait": 0}
+    vars(callback).update({name: value for name, value in fresh.items() if name in vars(callback)})
+
+
 def lacks_its_score(
     callback: Callback, method: str, logs: Mapping[str, Any], stale: Mapping[str, Any]
 ) -> bool:
@@ -46,7 +59,7 @@ def warnings_about(
     """One for each callback that will miss evaluations, if they come as `schedules` say."""
     parts = [part for schedule in schedules for part in triggers.leaves(schedule)]
     all_end_epochs = all(_ends_epochs(part, steps_per_epoch) for part in parts)
-    for callback in filter(_needs_evaluations, callbacks):
+    for callback in filter(needs_evaluations, callbacks):
         if _acts_in(callback) == "on_train_batch_end":
             sees = "no evaluation, since it saves by steps"
         elif all_end_epochs:
@@ -69,7 +82,7 @@ def caveats_about(callbacks: Iterable[Callback], schedules: Sequence[Trigger]) -
     may_miss_epochs = any(triggers.EveryEpoch() not in parts for parts in timed)
     for callback in callbacks:
         name = type(callback).__name__
-        if may_miss_epochs and isinstance(callback, _STEERING) and _needs_evaluations(callback):
+        if may_miss_epochs and isinstance(callback, _STEERING) and needs_evaluations(callback):
             yield (
                 f"{name} acts only if an evaluation by time happens to end an epoch, so the "
                 "weights depend on timing. Add 1epoch to eval_every."
@@ -81,7 +94,7 @@ def caveats_about(callbacks: Iterable[Callback], schedules: Sequence[Trigger]) -
             )
 
 
-def _needs_evaluations(callback: Callback) -> bool:
+def needs_evaluations(callback: Callback) -> bool:
     return bool(_acts_in(callback)) and callback.monitor.startswith("val_")
 
 
@@ -96,7 +109,7 @@ def has_stopped(callback: Callback, learned: Mapping[str, Any]) -> bool:
     if not isinstance(callback, EarlyStopping):
         return False
     wait = learned.get("wait", 0)
-    # Release 1 kept only the wait, which under a baseline also grows with no stop.
+    # Format 1 has only the wait, which under a baseline also grows with no stop.
     stopped = learned.get("stopped_epoch", wait if callback.baseline is None else 0)
     return bool(stopped) and wait >= callback.patience
 

@@ -153,15 +153,3 @@ def renumbered(names: Sequence[str]) -> list[str]:
         result[index] = f"{stem}#{counts[stem]}" if counts[stem] else stem
         counts[stem] += 1
     return result
-
-
-def unordered(places: Sequence[Place]) -> list[str]:
-    """A caveat for each set that holds several parts with state, which then have no fixed place."""
-    parts = (keras.Variable, keras.Layer, keras.Optimizer, keras.random.SeedGenerator)
-    return [
-        f"model.{path} is a set, so a resume may mix up its members. Make it a list."
-        for path, value, reach in places
-        if reach is Reach.HELD
-        and isinstance(value, set | frozenset)
-        and sum(isinstance(item, parts) for item in value) > 1
-    ]

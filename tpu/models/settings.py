@@ -15,13 +15,14 @@ import numpy as np
 from budget import Stage
 from budget.log import logger
 from budget.overrides import overrides
+from budget.runner import Checksum
 from tpu.models import internals
-from tpu.models.describe import arguments_of, call, checksum, code_of, describe
-from tpu.models.layers import layer_settings
+from tpu.models.describe import arguments_of, call, checksum, describe, numbers_in
 from tpu.models.stages import RATE_SETTERS
 from tpu.models.state import optimizers_by_path
 from tpu.task import Task
 
+OF_THE_MACHINE = ("jit_compile", "replicas", "jax version", "keras version", "tensorflow version")
 _RATE = "learning_rate"
 _Values = Mapping[str, Any]
 # For each model that a job has trained in this process: what the code said, and what the job left.
@@ -46,6 +47,11 @@ class Settings:
         self.values: dict[str, Any] = untouched | edited
         self.caveats: list[str] = []
 
+    def of_the_step(self, computed: str | None, *given: object) -> Checksum:
+        """It is compared only if no setting that has a name of its own would explain a change."""
+        named = [(name, one) for name, one in self.values.items() if _shows_in_the_step(name, one)]
+        return step_checksum(computed, sorted(named, key=str), *given)
+
     def note_the_end(self) -> None:
         """Lets a later job on this model object tell the code's changes from this job's own."""
         with contextlib.suppress(Exception):  # The device may be gone, and the rates with it.
@@ -68,7 +74,7 @@ class Settings:
                 internals.innermost(optimizer).learning_rate = rate
 
     def _wins_without_a_record(self, name: str, rate: float, restored: float) -> bool:
-        """Release 1 kept no record. A rate that nothing else can have changed, the code has."""
+        """Format 1 has no record. A rate that nothing else can have changed, the code has."""
         task = self._task
         if np.float32(rate) == np.float32(restored):
             return False
@@ -87,6 +93,17 @@ class Settings:
         return True
 
 
+def step_checksum(computed: str | None, *given: object) -> Checksum:
+    change = "The train step has changed: its operations or constants differ from the last job's."
+    return Checksum(computed, change, checksum(repr(given)))
+
+
+def _shows_in_the_step(name: str, value: object) -> bool:
+    is_a_variable = name.endswith(_RATE) and isinstance(value, float)
+    # The count of trainable weights is not known before a model is built.
+    return not (is_a_variable or name.startswith(("seed", "callbacks", "stage", "trainable")))
+
+
 def _read(task: Task) -> dict[str, Any]:
     model, backend = task.model, keras.backend.backend()
     layers = internals.layers_of(model)
@@ -99,7 +116,6 @@ def _read(task: Task) -> dict[str, Any]:
         "trainable weights": _share([one.trainable for one in model.weights])
         if model.built
         else None,
-        **dict(layer_settings(layers)),
         **dict(_optimizer_values(model)),
         "callbacks": ", ".join(_callbacks(task.callbacks)) or "none that sets weights or rates",
         **dict(_stage_values(task.stages)),
@@ -164,6 +180,8 @@ def _callbacks(callbacks: Sequence[keras.callbacks.Callback]) -> Iterator[str]:
             vars(plain).pop("verbose", None)
             if isinstance(plain, keras.callbacks.ReduceLROnPlateau):
                 plain.min_delta = abs(plain.min_delta)  # Training may turn its sign.
+            if isinstance(plain, keras.callbacks.LearningRateScheduler):
+                plain.schedule = numbers_in(plain.schedule)
             yield call(type(plain).__name__, arguments_of(plain))
 
 
@@ -173,7 +191,7 @@ def _stage_values(stages: Sequence[Stage]) -> Iterator[tuple[str, Any]]:
         arguments: dict[str, Any] = {}  # The engine compares the lengths.
         rate: Any = "not set"
         if stage.setup:
-            arguments["setup"] = code_of(stage.setup)
+            arguments["setup"] = numbers_in(stage.setup)
         if stage.optimizer is not None:
             optimizer = keras.optimizers.get(stage.optimizer)
             arguments["optimizer"], rate = _optimizer(optimizer), _rate_of(optimizer)

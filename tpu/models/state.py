@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
 from keras import ops
 
 from tpu.models import internals
-from tpu.models.places import Reach, places_of
+from tpu.models.places import Reach, places_of, renumbered
 
 
 def optimizers_by_path(model: keras.Model) -> dict[str, keras.Optimizer]:
@@ -68,3 +69,24 @@ def weights_are_finite(model: keras.Model) -> bool:
         for weight in model.weights
         if keras.backend.is_float_dtype(weight.dtype)
     )
+
+
+def given_names(model: keras.Model) -> Iterator[tuple[keras.Variable, str]]:
+    """The weights of the layers that the user has named, and their optimizers' averages."""
+    by_path = {}
+    for layer in filter(_is_named, internals.layers_of(model)):
+        weights = internals.own_weights_of(layer)
+        for weight, own in zip(weights, renumbered([one.name for one in weights]), strict=True):
+            by_path[weight.path.replace("/", "_")] = name = f"{layer.name}/{own}"
+            yield weight, name
+    for path, optimizer in optimizers_by_path(model).items():
+        for average in optimizer.variables:  # Each is named after its weight's path.
+            for cut in re.finditer("_", average.name):
+                if of_weight := by_path.get(average.name[: cut.start()]):
+                    yield average, f"{of_weight} {path}{average.name[cut.start() :]}"
+
+
+def _is_named(layer: keras.Layer) -> bool:
+    """Keras's own names are the class's, with a number that counts the layers of the process."""
+    stem = re.sub(r"_\d+$", "", layer.name)
+    return stem.replace("_", "") != type(layer).__name__.lower().replace("_", "")

@@ -38,7 +38,7 @@ def length_for(batch_bytes: int, most: int = MAX_BLOCK_LENGTH) -> int:
 
 def part_of(nest: Any, index: int | slice | None) -> Any:
     """Of a block, one batch or some. With None, a batch as a block."""
-    return jax.tree.map(lambda leaf: leaf[index], nest)
+    return jax.tree.map(lambda leaf: leaf[index, ...], nest)
 
 
 def length_of(block: Any) -> int:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import errno
 import json
 import os
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,8 @@ import jax
 import numpy as np
 
 from budget.errors import DamagedCheckpointError
+from budget.store.files import Location
+from budget.store.formats import parse
 from budget.store.parts import PARTS
 from tpu import headroom
 from tpu.backends import choice
@@ -24,6 +28,8 @@ from tpu.models.matching import Entry
 
 # Each member is an array's raw bytes, with the checksum that every zip archive has.
 ARRAYS = "arrays.zip"
+# It may hold records of the data, so only its owner can read it. Others replay the data instead.
+ITERATOR = "iterator.json"
 _NOTES = "runner.json"
 _OWN, _FROZEN, _SPREAD = "own", "frozen", "spread"
 
@@ -40,6 +46,7 @@ class Contents:
     leaves: Mapping[Entry, Any]
     part: str | None
     frozen: list[Entry]
+    iterator: bytes | None = None
 
     @property
     def spread(self) -> dict[Entry, jax.Array]:
@@ -70,6 +77,9 @@ class Contents:
         places = {_OWN: own, _FROZEN: self.frozen, _SPREAD: spread}
         index = {where: list(map(dataclasses.astuple, found)) for where, found in places.items()}
         notes = {**self.notes, "backend": "jax", "frozen_part": self.part, "arrays": index}
+        if self.iterator:
+            (Location.at(folder) / ITERATOR).write_privately(self.iterator)
+            notes["iterator"] = zlib.crc32(self.iterator)
         Path(folder, _NOTES).write_text(json.dumps(notes))
 
 
@@ -90,7 +100,7 @@ class Stored:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         try:
-            self.notes = json.loads(Path(folder, _NOTES).read_bytes())
+            self.notes = parse(Path(folder, _NOTES).read_bytes())
         except (FileNotFoundError, ValueError) as error:
             raise DamagedCheckpointError(f"{_NOTES}: {error}") from None
         choice.require_own(folder, self.notes, "jax")
@@ -111,6 +121,12 @@ class Stored:
             value = self._read(entry)
             if is_kept:
                 self._values[entry] = value
+
+    def iterator(self) -> bytes | None:
+        with contextlib.suppress(OSError):
+            content = Path(self.folder, ITERATOR).read_bytes()
+            return content if zlib.crc32(content) == self.notes.get("iterator") else None
+        return None
 
     def take(self, entry: Entry) -> np.ndarray:
         """Each value, once."""

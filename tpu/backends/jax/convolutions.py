@@ -17,14 +17,14 @@ from jax.extend import core
 
 def canonical(program: Any) -> Any:
     """A jaxpr with every convolution laid out so. Anything else is returned as it is."""
+    if isinstance(program, core.Jaxpr):  # From JAX 0.11 on, a `ClosedJaxpr` is one too.
+        equations = [_equation(one) for one in program.eqns]
+        is_same = all(new is old for new, old in zip(equations, program.eqns, strict=True))
+        return program if is_same else program.replace(eqns=equations)
     if isinstance(program, core.ClosedJaxpr):
         inner = canonical(program.jaxpr)
         return program if inner is program.jaxpr else program.replace(jaxpr=inner)
-    if not isinstance(program, core.Jaxpr):
-        return program
-    equations = [_equation(one) for one in program.eqns]
-    is_same = all(new is old for new, old in zip(equations, program.eqns, strict=True))
-    return program if is_same else program.replace(eqns=equations)
+    return program
 
 
 def _equation(old: core.JaxprEqn) -> core.JaxprEqn:

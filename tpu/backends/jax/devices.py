@@ -75,9 +75,9 @@ class Devices:
         is_given = self.mesh and isinstance(own, NamedSharding) and own.mesh.size > 1
         return NamedSharding(self.mesh, own.spec) if own and is_given else self.replicated
 
-    def sharding_by_rows(self, rows: int, *, leading: int = 0) -> jax.sharding.Sharding:
+    def sharding_by_rows(self, shape: Sequence[int], *, leading: int = 0) -> jax.sharding.Sharding:
         """Each device computes the whole of a batch that cannot be split evenly."""
-        if not self.mesh or rows % self.mesh.shape[self.axis]:
+        if not (self.mesh and shape) or shape[0] % self.mesh.shape[self.axis]:
             return self.replicated
         return NamedSharding(self.mesh, PartitionSpec(*[None] * leading, self.axis))
 
@@ -85,7 +85,7 @@ class Devices:
         """A call takes NumPy arrays by itself, and faster, where there is one device."""
         if not self.mesh:
             return block
-        sharding = self.sharding_by_rows(block.shape[1], leading=1)
+        sharding = self.sharding_by_rows(block.shape[1:], leading=1)
         return jax.make_array_from_callback(block.shape, sharding, block.__getitem__)
 
     def copy(self, leaf: Any, sharding: jax.sharding.Sharding) -> jax.Array:

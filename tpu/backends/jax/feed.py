@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -36,7 +37,9 @@ class Feed:
 
     def __init__(self, inputs: Inputs, steps_per_epoch: int | None, devices: Devices) -> None:
         self._inputs, self._devices, self._given_epoch = inputs, devices, steps_per_epoch
-        self._reader, self._passes = reader, passes = readers.reader_of("train", inputs.train)
+        self._reader, self._passes = reader, passes = readers.reader_of(
+            "train", inputs.train, inputs.rules
+        )
         self._stacks = None if inputs.preprocess else passes
         seed = internals.global_seed()
         order = Order.shuffled(seed, devices.agree) if inputs.shuffle else Order()
@@ -73,10 +76,25 @@ class Feed:
         self._stored_epoch = steps
 
     @property
-    def batch_size(self) -> int | None:
-        if self._passes:
-            return self._passes.pipeline.batch_size
-        return self._reader.batch_size if isinstance(self._reader, Arrays) else None
+    def has_fair_passes(self) -> bool:
+        return bool(self._passes and self._passes.pipeline.is_fair)
+
+    def settings(self) -> dict[str, Any]:
+        if isinstance(self._reader, Arrays):
+            return {"batch_size": self._reader.batch_size}
+        read = (
+            {}
+            if self._passes and self._passes.pipeline.is_skippable
+            else self._stream.setting(self._done)
+        )
+        if not self._passes:
+            return {"batch_size": None, **read}
+        pipeline = self._passes.pipeline
+        return {"batch_size": pipeline.batch_size, **pipeline.setting(), **read}
+
+    @property
+    def _done(self) -> int:
+        return max(self._reached, self._place.batches)
 
     @property
     def caveats(self) -> list[str]:
@@ -108,6 +126,8 @@ class Feed:
             batch = next(readers.prepared("train", self._inputs, self._reader.peek()), None)
         if batch is None:
             raise empty_dataset("train")
+        if self._stacks and not (self._reached or self._place.origin):
+            self._stream.note(0, batch)
         return batch
 
     def take(self, most: int) -> Any:
@@ -120,20 +140,26 @@ class Feed:
         return block
 
     def get_state(self) -> dict[str, Any]:
-        done = max(self._reached, self._place.batches)
-        is_bytes = isinstance(self._bookmark, bytes)
-        return {
-            "place": dataclasses.asdict(dataclasses.replace(self._place, batches=done)),
-            "stream": self._stream.get_state(done),
-            "bookmark": self._bookmark.hex() if is_bytes else self._bookmark,
-            "bookmark_is_bytes": is_bytes,
-        }
+        place = dataclasses.replace(self._place, batches=self._done)
+        return {"place": dataclasses.asdict(place), "stream": self._stream.get_state(self._done)}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def bookmark(self, *, may_hold_records: bool) -> bytes | None:
+        """The iterator's own state, if it has one that may be stored."""
+        mark, is_bytes = self._bookmark, isinstance(self._bookmark, bytes)
+        if mark is None or (
+            getattr(self._reader, "may_hold_records", False) and not may_hold_records
+        ):
+            return None
+        return json.dumps(
+            {"bookmark": mark.hex() if is_bytes else mark, "bookmark_is_bytes": is_bytes}
+        ).encode()
+
+    def set_state(self, state: Mapping[str, Any], bookmark: bytes | None) -> None:
         """Call it before any batch is read. `seek` then does whatever is slow."""
         self._stream.set_state(state["stream"])
-        self._place, mark = self._fitted(Place(**state["place"])), state["bookmark"]
-        self._begin(bytes.fromhex(mark) if state["bookmark_is_bytes"] else mark)
+        found = json.loads(bookmark) if bookmark else state  # Format 2 has it among the rest.
+        self._place, mark = self._fitted(Place(**state["place"])), found.get("bookmark")
+        self._begin(bytes.fromhex(mark) if mark and found["bookmark_is_bytes"] else mark)
 
     def seek(self, step: int, clock: Clock) -> Iterator[int]:
         """Replays up to the place, and yields how far of `step` that is."""
@@ -182,14 +208,16 @@ class Feed:
         if not self._passes:
             return place
         pipeline, draws = self._passes.pipeline, place.draws
-        if place.fingerprint not in (None, pipeline.fingerprint):
+        if place.is_of_other_data(pipeline.fingerprint, pipeline.files):
             self._caveats.append(OTHER_PIPELINE)
             if not self._length:
                 place = place.within_its_pass() if pipeline.is_skippable else place
                 place = dataclasses.replace(place, length=None)
         if draws is None or len(draws) != len(pipeline.generators):
             draws = [generator.found_at for generator in pipeline.generators]
-        return dataclasses.replace(place, fingerprint=pipeline.fingerprint, draws=draws)
+        return dataclasses.replace(
+            place, fingerprint=pipeline.fingerprint, files=pipeline.files, draws=draws
+        )
 
     def _begin(self, bookmark: Any = None) -> None:
         """Sets the data as near before the place as it can be set at once."""
@@ -217,5 +245,5 @@ class Feed:
 
     def _blocks(self) -> Iterator[Any]:
         if self._stacks:
-            return readers.blocks_of("train", self._stacks)
+            return readers.blocks_of("train", self._stacks, self._inputs.rules)
         return readers.as_blocks(readers.prepared("train", self._inputs, self._stream.next_pass()))

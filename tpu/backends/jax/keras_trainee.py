@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,11 +12,12 @@ import keras
 
 from budget import Engine, Stage
 from budget.errors import UsageError
-from tpu.data.batches import with_class_weights
+from budget.runner import Checksum
+from tpu.data.class_weights import ClassWeights
 from tpu.models import export, internals, state
 from tpu.models.logs import flat
 from tpu.models.matching import Entry
-from tpu.models.places import Reach, places_of, unordered
+from tpu.models.places import Reach, places_of
 from tpu.models.settings import Settings
 from tpu.models.stages import Stages
 from tpu.task import Task
@@ -28,7 +29,7 @@ class KerasTrainee:
     A step would take any other for a constant, and a schedule or a loss weight would freeze.
     """
 
-    def __init__(self, task: Task, class_weight: Mapping[int, float] | None, kind: str) -> None:
+    def __init__(self, task: Task, class_weight: ClassWeights | None, kind: str) -> None:
         self._model = model = task.model
         for method in (model.train_step, *([model.test_step] if task.validation else [])):
             if len(inspect.signature(method).parameters) == 1:
@@ -42,7 +43,6 @@ class KerasTrainee:
         self._exporter = export.Exporter(model, kind)
         self._variables: list[keras.Variable] = []
         self._optimizers: dict[str, keras.Optimizer] = {}
-        self._sets: list[str] = []
 
     @property
     def is_eager(self) -> bool:
@@ -58,7 +58,14 @@ class KerasTrainee:
 
     @property
     def caveats(self) -> Sequence[str]:
-        return [*self._sets, *self._settings.caveats]
+        return self._settings.caveats
+
+    def of_the_step(self, computed: str | None, *given: object) -> Checksum:
+        return self._settings.of_the_step(computed, self._class_weight, *given)
+
+    def given_names(self) -> Mapping[int, str]:
+        names = {id(variable): name for variable, name in state.given_names(self._model)}
+        return {at: names[id(one)] for at, one in enumerate(self._variables) if id(one) in names}
 
     def arrays(self) -> list[Any]:
         return [variable.value for variable in self._model.variables]
@@ -68,7 +75,6 @@ class KerasTrainee:
         internals.build_as_fit_does(model, jax.eval_shape(self._weighed, batch))
         self.stages.note_what_is_trained()
         places = list(places_of(model))
-        self._sets = list(unordered(places))
         paths = {id(place.value): place.path for place in places}
         groups = state.groups_of(model)
         # A variable inside an object that a loss refers to may be a setting, or another model.
@@ -128,7 +134,7 @@ class KerasTrainee:
             return [new.get(id(one), one.value) for one in self._variables], dict(flat(logs))
 
     def _weighed(self, batch: Any) -> Any:
-        return with_class_weights(batch, self._class_weight) if self._class_weight else batch
+        return self._class_weight.added_to(batch) if self._class_weight else batch
 
     def reset_metrics(self) -> None:
         self._model.reset_metrics()
@@ -145,6 +151,9 @@ class KerasTrainee:
 
     def after_restore(self, earlier_settings: Mapping[str, Any]) -> None:
         self._settings.override_restored(earlier_settings, self.stages.entered)
+
+    def note_written(self, indices: Collection[int]) -> None:
+        pass
 
     def finalize(self) -> bool:
         return export.finalize(self._model, self._callbacks)

@@ -8,7 +8,7 @@ import numbers
 import os
 import sys
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,11 +17,14 @@ import numpy as np
 
 from budget import Engine, Stage
 from budget.errors import DamagedCheckpointError, UsageError, shown
+from budget.runner import Checksum
 from budget.store.files import Location
+from tpu.backends.jax.hyperparameters import Hyperparameters
+from tpu.backends.jax.plain_batches import unboxed
 from tpu.models import internals
-from tpu.models.describe import code_of
 from tpu.models.logs import flat
 from tpu.models.matching import Entry
+from tpu.models.settings import step_checksum
 from tpu.task import Task
 
 _EXPORT = "state.npz"
@@ -46,11 +49,8 @@ class PlainTrainee:
                 "state or train_step in the stage's setup."
             )
         self._exports = kind != "none"
-        self.settings = {
-            "seed": internals.global_seed(),
-            "train_step": code_of(model.train_step),
-            "jax version": jax.__version__,
-        }
+        self._seed = internals.global_seed()
+        self._hyperparameters = Hyperparameters(model)
         self._line: Any = np.zeros(2, np.float32)  # The share, and what each step adds to it.
         self._keys: dict[int, Any] = {}
         self._names: list[str] = []
@@ -59,6 +59,16 @@ class PlainTrainee:
     @property
     def follows_the_budget(self) -> bool:
         return _SHARE in inspect.signature(self._model.train_step).parameters
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return {"seed": self._seed, "jax version": jax.__version__, **self._hyperparameters.values}
+
+    def of_the_step(self, computed: str | None, *given: object) -> Checksum:
+        return step_checksum(computed, jax.__version__, *given)
+
+    def given_names(self) -> Mapping[int, str]:
+        return {}
 
     def arrays(self) -> list[Any]:
         return jax.tree.leaves(self._model.state)
@@ -107,7 +117,7 @@ class PlainTrainee:
         extra = {}
         if self.follows_the_budget:
             extra, line = {_SHARE: jnp.clip(line[0], 0, 1)}, line.at[0].add(line[1])
-        result = self._model.train_step(self._state_of(own), batch, **extra)
+        result = self._model.train_step(self._state_of(own), unboxed(batch), **extra)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise UsageError(
                 f"train_step: expected it to return (state, metrics), got {type(result).__name__}."
@@ -116,7 +126,7 @@ class PlainTrainee:
         return [*self._leaves_of(result[0], "train_step"), line], metrics
 
     def test_step(self, leaves: list[Any], batch: Any) -> tuple[list[Any], dict[str, Any]]:
-        metrics = self._model.eval_step(self._state_of(leaves[:-1]), batch)
+        metrics = self._model.eval_step(self._state_of(leaves[:-1]), unboxed(batch))
         return leaves, _metrics("eval_step", metrics)
 
     def _leaves_of(self, state: Any, name: str) -> list[Any]:
@@ -150,7 +160,12 @@ class PlainTrainee:
         return {}
 
     def after_restore(self, earlier_settings: Mapping[str, Any]) -> None:
-        pass
+        self._hyperparameters.override_restored(earlier_settings)
+
+    def note_written(self, indices: Collection[int]) -> None:
+        self._hyperparameters.leave_out(
+            [name for at, name in enumerate(self._names) if at in indices]
+        )
 
     def finalize(self) -> bool:
         return False
@@ -177,7 +192,7 @@ class PlainTrainee:
         self.write([*(jnp.asarray(array, leaf.dtype) for array, leaf in pairs), self._line])
 
     def close(self) -> None:
-        pass
+        self._hyperparameters.note_the_end()
 
 
 def _refuse_ties(state: Any) -> None:

@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from tpu.backends.jax.devices import Devices
+from tpu.backends.jax.plain_batches import examples_in
 from tpu.backends.jax.tracing import Step, Traced
+from tpu.models.logs import BATCH_WEIGHT
 
 # Without it, a loop on a CPU copies each weight once a step. It changes no bit.
 _CPU_LOOP_OPTIONS = {"xla_cpu_copy_insertion_use_region_analysis": True}
@@ -24,7 +26,9 @@ class Tally:
 
     Attributes:
         latest: Of those that keep their own sums.
-        sums: Of all others, over `examples`.
+        examples: Two counts: of the examples, and of the batches. The first is NaN after a batch
+            that has no one number of examples, and all batches then weigh the same.
+        sums: Of all others, over each of the two.
     """
 
     examples: Any
@@ -33,29 +37,37 @@ class Tally:
 
     @classmethod
     def empty(cls, shapes: Mapping[str, tuple[int, ...]], running: Collection[str]) -> Tally:
-        latest = {name: np.zeros(shapes[name], np.float32) for name in running}
-        sums = {name: np.zeros((), np.float32) for name in shapes if name not in running}
-        return cls(np.zeros((), np.float32), latest, sums)
+        latest = {name: np.zeros(shapes[name], np.float32) for name in {*running} - {BATCH_WEIGHT}}
+        sums = {name: np.zeros(2, np.float32) for name in shapes.keys() - {*running, BATCH_WEIGHT}}
+        return cls(np.zeros(2, np.float32), latest, sums)
 
     @classmethod
-    def from_lists(cls, **fields: Any) -> Tally:
-        def is_array(value: Any) -> bool:
-            return isinstance(value, list)
+    def from_lists(cls, examples: Any, latest: Mapping[str, Any], sums: Mapping[str, Any]) -> Tally:
+        def pair(value: Any) -> np.ndarray:  # Format 2 has only the first.
+            return np.full(2, value, np.float32)
 
-        return jax.tree.map(lambda one: np.array(one, np.float32), cls(**fields), is_leaf=is_array)
+        held = {name: np.array(value, np.float32) for name, value in latest.items()}
+        return cls(pair(examples), held, {name: pair(value) for name, value in sums.items()})
 
-    def add(self, metrics: Mapping[str, Any], running: Collection[str], examples: int) -> Tally:
+    def add(self, metrics: Mapping[str, Any], running: Collection[str], batch: Any) -> Tally:
+        metrics = dict(metrics)
+        weight = jnp.sum(metrics.pop(BATCH_WEIGHT, examples_in(batch)))
+        weights = jnp.array([weight, 1], "float32")
+        # A batch that weighs nothing may have NaN for a mean.
         sums = {
-            name: self.sums.get(name, 0.0) + jnp.mean(value) * examples
+            name: self.sums.get(name, 0.0) + jnp.where(weights == 0, 0, jnp.mean(value) * weights)
             for name, value in metrics.items()
             if name not in running
         }
-        return Tally(self.examples + examples, {name: metrics[name] for name in running}, sums)
+        latest = {name: value for name, value in metrics.items() if name in running}
+        return Tally(self.examples + weights, latest, sums)
 
     def read(self) -> dict[str, np.ndarray]:
         """It waits for the device."""
         held = jax.tree.map(np.array, self)
-        return held.latest | {name: one / max(held.examples, 1) for name, one in held.sums.items()}
+        by = int(np.isnan(held.examples[0]))
+        count = held.examples[by] or np.float32(1)
+        return held.latest | {name: one[by] / count for name, one in held.sums.items()}
 
 
 class Program:
@@ -92,7 +104,7 @@ class Program:
             return jax.ShapeDtypeStruct((*first, *array.shape), array.dtype, sharding=sharding)
 
         def block(array: Any) -> Any:
-            return spec(array, devices.sharding_by_rows(array.shape[0], leading=1), length)
+            return spec(array, devices.sharding_by_rows(array.shape, leading=1), length)
 
         carry, fixed = self._split([spec(leaf, leaf.sharding) for leaf in leaves])
         shared = jax.tree.map(spec, (self.empty, arrays, np.int32(0)))
@@ -142,7 +154,7 @@ class Program:
             )
             batch = looked_up(batch, arrays)
             new, metrics = self._step([by_index[one] for one in sorted(by_index)], batch)
-            added = state[1].add(metrics, self._traced.running, examples_in(batch))
+            added = state[1].add(metrics, self._traced.running, batch)
             return [new[one] for one in written], added
 
         if self.length == 1:
@@ -165,7 +177,7 @@ class Eager:
     def __call__(self, leaves: list[Any], tally: Tally, block: Any, count: int) -> Tally:
         batch = looked_up(jax.tree.map(lambda one: jnp.asarray(one[0]), block), self._arrays)
         leaves[:], metrics = self._step(leaves, batch)
-        return tally.add(metrics, metrics, examples_in(batch))
+        return tally.add(metrics, metrics, batch)
 
 
 def looked_up(batch: Any, arrays: Any) -> Any:
@@ -174,7 +186,3 @@ def looked_up(batch: Any, arrays: Any) -> Any:
     return jax.tree.map(
         lambda one: one.at[batch].get(mode="promise_in_bounds", wrap_negative_indices=False), arrays
     )
-
-
-def examples_in(batch: Any) -> int:
-    return len(jax.tree.leaves(batch)[0])

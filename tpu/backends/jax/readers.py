@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from budget.errors import UsageError
 from tpu.backends.jax.batches import for_the_device, length_for, part_of
-from tpu.data.batches import as_arrays
+from tpu.backends.jax.plain_batches import PlainRules
+from tpu.data.batches import Rules
 from tpu.data.inputs import READERS, Inputs
 from tpu.data.iterables import FromStep, Iterated
 from tpu.data.stream import Reader
+from tpu.jax_model import JaxModel
 from tpu.task import Task
 
 if TYPE_CHECKING:
@@ -20,18 +22,19 @@ if TYPE_CHECKING:
 
 
 def inputs_of(task: Task) -> Inputs:
-    return Inputs.of(task, _dataset_type())
+    rules = PlainRules() if isinstance(task.model, JaxModel) else Rules()
+    return Inputs.of(task, _dataset_type(), rules)
 
 
-def reader_of(name: str, data: Any) -> tuple[Reader, Passes | None]:
+def reader_of(name: str, data: Any, rules: Rules) -> tuple[Reader, Passes | None]:
     """The reader and, for a `tf.data.Dataset`, what more is known of it."""
     if isinstance(data, READERS):
         return data, None
     if isinstance(data, _dataset_type()):
         from tpu.backends.tensorflow.passes import Passes
 
-        return Iterated(name, passes := Passes(name, data)), passes
-    return FromStep(name, functools.partial(_from_step, data)), None
+        return Iterated(name, passes := Passes(name, data), rules), passes
+    return FromStep(name, functools.partial(_from_step, data), rules), None
 
 
 def prepared(name: str, inputs: Inputs, batches: Iterable[Any]) -> Iterator[Any]:
@@ -43,8 +46,8 @@ def as_blocks(batches: Iterable[Any]) -> Iterator[Any]:
     return (part_of(batch, None) for batch in batches)
 
 
-def blocks_of(name: str, passes: Passes) -> Iterator[Any]:
-    return (for_the_device(name, as_arrays(name, block)) for block in passes.blocks(length_for))
+def blocks_of(name: str, passes: Passes, rules: Rules) -> Iterator[Any]:
+    return (for_the_device(name, rules.batch(name, block)) for block in passes.blocks(length_for))
 
 
 def _from_step(function: Callable[[int], Any], first: int) -> Iterable[Any]:

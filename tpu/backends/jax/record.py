@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-
-from tpu.backends.jax.tracing import Traced
-
-_MAX_CHECKSUMS = 64
 
 
 class Record:
@@ -27,19 +23,17 @@ class Record:
         self.compile_secs = 0.0
         self.caveats: list[str] = []
         self._devices = devices
-        self._checksums: dict[str, int] = {}
         self._finite = np.zeros(0, bool)
 
     def get_state(self) -> dict[str, Any]:
         return {
             "loop_form": self.form,
             "devices": self._devices,
-            "checksums": self._checksums,
             "compile_secs": self.compile_secs,
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        form, self._checksums = state["loop_form"], state["checksums"]
+        form = state["loop_form"]
         self.form = self.form or form
         self.note_compile_secs(state["compile_secs"])
         if form not in (None, self.form):
@@ -49,16 +43,6 @@ class Record:
 
     def note_compile_secs(self, secs: float) -> None:
         self.compile_secs = max(self.compile_secs, secs)
-
-    def note_steps(self, traces: Mapping[Hashable, Traced]) -> None:
-        """A rate or a weight decay that lives in a closure shows only in the traced step."""
-        for shape, traced in traces.items():
-            key, checksum = f"{self.stages} {shape}", traced.checksum
-            if self._checksums.get(key, checksum) != checksum:
-                self._differs("goes on with a train_step whose operations or constants differ")
-                self._checksums = {}
-            if len(self._checksums) < _MAX_CHECKSUMS:
-                self._checksums[key] = checksum
 
     def note_finite(self, flags: np.ndarray) -> None:
         """An infinity that a weight begins with may be a mask, put there on purpose."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import threading
@@ -32,6 +33,7 @@ from tpu.data.inputs import label
 from tpu.data.validation_sets import ValidationSets
 from tpu.jax_model import JaxModel
 from tpu.models.logs import Logs
+from tpu.models.settings import OF_THE_MACHINE
 from tpu.options import FitOptions
 from tpu.task import Task
 
@@ -49,7 +51,8 @@ class JaxRunner(Runner):
         callback_caveats: Those that come of the callbacks.
     """
 
-    self_checked_files = (checkpoint.ARRAYS,)
+    self_checked_files = (checkpoint.ARRAYS, checkpoint.ITERATOR)
+    machine_settings = OF_THE_MACHINE
 
     def __init__(self, task: Task, options: FitOptions, clock: Clock) -> None:
         self.model = task.model
@@ -70,12 +73,13 @@ class JaxRunner(Runner):
             name: Validation(label(name), data, inputs, context, self._testing)
             for name, data in inputs.validation.items()
         }
+        self._sets = list(sets.values())
         self._validation = sets.get("") or (ValidationSets(sets) if sets else None)
         self.validation_steps = self._validation.length if self._validation else None
         self.logs = Logs()
         self.callback_caveats: Sequence[str] = ()
         self._record = Record(FORMS.get(options.loop_form), devices.describe())
-        self._exported = options.export
+        self._exported, self._may_store_records = options.export, options.may_store_records
         self._engine: Engine | None = None
         self._executor: Executor | None = None
         self._tally: Tally | None = None
@@ -105,6 +109,15 @@ class JaxRunner(Runner):
     def can_interrupt(self) -> bool:
         return not self.devices.many_processes
 
+    @property
+    def has_fair_passes(self) -> bool:
+        return self._feed.has_fair_passes
+
+    @property
+    def compiles_in_data(self) -> bool:
+        traces = [*self._steps.training.done.values(), *self._steps.testing.done.values()]
+        return any(traced.holds_data for traced in traces)
+
     @functools.cached_property
     def _first_batch(self) -> Any:
         return self._feed.any_batch()
@@ -113,6 +126,7 @@ class JaxRunner(Runner):
     def _steps(self) -> Steps:
         steps = Steps(self._trainee, self._first_batch, self._feed.arrays, self._context)
         self._record.note_finite(steps.state.survey()[:, 1])
+        self._trainee.note_written(steps.written)
         return steps
 
     def _testing(self) -> tuple[Any, Any]:
@@ -151,8 +165,6 @@ class JaxRunner(Runner):
 
     def _note_compiling(self, executor: Executor) -> None:
         self._record.note_compile_secs(executor.compile_secs + self._steps.trace_secs)
-        if isinstance(self.model, JaxModel):
-            self._record.note_steps(self._steps.training.done)
 
     def _has_time_to_compile(self) -> bool:
         """A new shape of batch just before the deadline is left to the next job."""
@@ -239,13 +251,17 @@ class JaxRunner(Runner):
 
     def _contents(self) -> checkpoint.Contents:
         tally = self._tally and vars(jax.tree.map(lambda one: np.array(one).tolist(), self._tally))
+        _, traits = self._steps.computation
         notes = {
             **self._record.get_state(),
             "settings": self._trainee.settings,
+            "shapes": self._steps.shapes,
+            "traits": traits,
             "data": self._feed.get_state(),
             "metrics": tally,
         }
-        return self._steps.state.to_save(notes)
+        iterator = self._feed.bookmark(may_hold_records=self._may_store_records)
+        return dataclasses.replace(self._steps.state.to_save(notes), iterator=iterator)
 
     def verify(self, folder: str) -> None:
         self._stored = checkpoint.Stored(folder)
@@ -253,9 +269,11 @@ class JaxRunner(Runner):
     def restore(self, folder: str) -> None:
         stored, self._stored = self._stored or checkpoint.Stored(folder), None
         notes = stored.notes
-        self._feed.set_state(notes["data"])
+        self._feed.set_state(notes["data"], stored.iterator())
         with self._host_call():
-            self._steps.state.restore(stored)
+            steps = self._steps
+            steps.shapes = notes.get("shapes", steps.shapes)
+            steps.state.restore(stored, steps.computation[1])
             self._trainee.after_restore(notes["settings"])
         self._record.set_state(notes)
         self._tally = notes["metrics"] and Tally.from_lists(**notes["metrics"])
@@ -272,12 +290,19 @@ class JaxRunner(Runner):
         self._trainee.load_export(folder)
 
     def settings(self) -> Mapping[str, Any]:
-        data = {**self._inputs.settings(), "batch_size": self._feed.batch_size}
-        return {**self._trainee.settings, **data}
+        steps = self._steps
+        computed, _ = steps.computation
+        given = self._record.stages, steps.shapes, self.devices.count
+        return {
+            **self._trainee.settings,
+            **self._inputs.settings(),
+            **self._feed.settings(),
+            **{name: one for part in self._sets for name, one in part.setting().items()},
+            "the train step": self._trainee.of_the_step(computed, *given),
+        }
 
     def caveats(self) -> Sequence[str]:
         return [
-            *self._steps.state.doubts,
             *self._trainee.caveats,
             *self._record.caveats,
             *self._feed.caveats,

@@ -15,7 +15,7 @@ from budget.store.parts import LEAST_PART_BYTES, frozen_name
 from tpu.backends.jax import checkpoint
 from tpu.backends.jax.devices import Devices, is_spread, on_the_host
 from tpu.backends.jax.trainee import Trainee
-from tpu.models.matching import Entry, doubts_about_order, match_or_refuse
+from tpu.models.matching import Entry, Side, match
 
 
 class State:
@@ -23,12 +23,10 @@ class State:
 
     Attributes:
         entries: What each leaf is.
-        doubts: Why a restore may not have brought each value back to its place.
     """
 
     def __init__(self, trainee: Trainee, entries: list[Entry], devices: Devices) -> None:
         self.entries = entries
-        self.doubts: list[str] = []
         self._trainee, self._devices = trainee, devices
         self._shardings = [devices.sharding_for(leaf) for leaf in trainee.read()]
         self._ours: list[Any] = [None] * len(entries)
@@ -116,9 +114,10 @@ class State:
         rest = {entry: leaf for entry, leaf in leaves.items() if entry not in frozen}
         return checkpoint.Contents(notes, rest, part, list(frozen))
 
-    def restore(self, stored: checkpoint.Stored) -> None:
+    def restore(self, stored: checkpoint.Stored, traits: Mapping[Any, Any]) -> None:
         """Checks every shape before it assigns anything, so that a misfit changes nothing."""
-        pairs = match_or_refuse(self.entries, stored.entries, stored.folder)
+        sides = Side(self.entries, traits), Side(stored.entries, stored.notes.get("traits"))
+        pairs = match(*sides, stored.folder)
         shardings = dict(zip(self.entries, self._shardings, strict=True))
         spread = stored.read_spread({pairs[entry]: shardings[entry] for entry in pairs})
 
@@ -129,7 +128,6 @@ class State:
             return self._devices.copy(leaf, shardings[entry])
 
         self.put(map(restored, self.entries, self._trainee.read()))
-        self.doubts = list(doubts_about_order(pairs))
 
 
 def changed(before: list[jax.Array], after: list[jax.Array]) -> dict[int, jax.Array]:

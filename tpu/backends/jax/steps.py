@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Collection
 from typing import Any
@@ -15,6 +16,7 @@ from tpu.backends.jax.program import looked_up
 from tpu.backends.jax.state import State
 from tpu.backends.jax.tracing import Traced
 from tpu.backends.jax.trainee import Trainee
+from tpu.models.matching import Traits
 
 # What each of TensorFlow's loop forms comes to on JAX.
 FORMS = {"graph": "xla", "xla": "xla", "fused": "fused", "unrolled": "fused"}
@@ -29,6 +31,7 @@ class Steps:
 
     Attributes:
         trace_secs: What tracing the train step took.
+        shapes: Those of the batch for which `computation` is traced. A checkpoint brings its own.
     """
 
     def __init__(self, trainee: Trainee, batch: Any, arrays: Any, context: Context) -> None:
@@ -36,7 +39,8 @@ class Steps:
         self.state = State(trainee, entries, context.devices)
         self.training = Traces(trainee.train_step, entries, trainee.is_eager, arrays)
         self.testing = Traces(trainee.test_step, entries, trainee.is_eager)
-        self._batch, self._context = batch, context
+        self._trainee, self._batch, self._context = trainee, batch, context
+        self.shapes = [list(leaf.shape) for leaf in jax.tree.leaves(batch)]
         self.executor = functools.cache(self._executor)
         self.trace_secs = 0.0
 
@@ -53,6 +57,28 @@ class Steps:
     def written(self) -> Collection[int]:
         """The indices of the leaves that training changes."""
         return set(traced.written if (traced := self.traced) else range(len(self.state.entries)))
+
+    @functools.cached_property
+    def computation(self) -> tuple[str | None, dict[str | None, Traits]]:
+        """The checksum of what the train step computes, and the traits of each leaf, by key."""
+        entries, names, traced = self.state.entries, self._trainee.given_names(), self._as_stored()
+        computation = traced.computation(entries) if traced else None
+        roles = computation.roles() if computation else {}
+        return computation.checksum if computation else None, {
+            entry.key: Traits(names.get(index), *roles.get(index, ()))
+            for index, entry in enumerate(entries)
+        }
+
+    def _as_stored(self) -> Traced | None:
+        """A job may begin at a batch of another shape, such as an epoch's last."""
+        leaves, structure = jax.tree.flatten(self._batch)
+        if self.traced:
+            with contextlib.suppress(Exception):  # The step or the data is no longer of that kind.
+                pairs = zip(self.shapes, leaves, strict=True)
+                specs = [jax.ShapeDtypeStruct(shape, leaf.dtype) for shape, leaf in pairs]
+                return self.training.of(self.state.take(), jax.tree.unflatten(structure, specs))
+        self.shapes = [list(leaf.shape) for leaf in leaves]
+        return self.traced
 
     def fastest_form(self, engine: Engine) -> str:
         if not (traced := self.traced) or traced.has_effects:  # A trial would repeat the effects.

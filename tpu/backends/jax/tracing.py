@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,8 @@ import numpy as np
 from jax.extend import core
 
 from budget.errors import UsageError
-from tpu.backends.jax import convolutions
+from tpu.backends.jax import computation, convolutions
+from tpu.models.computation import DATA_VALUES, Computation, Operation
 from tpu.models.matching import Entry
 
 # From the state's leaves and a batch to the new leaves and the metrics.
@@ -27,12 +28,14 @@ class Traced:
         written: The indices of the leaves that it changes.
         metrics: The shape of each, in the step's own order.
         running: The metrics that are computed from metric variables, and so cover earlier batches.
+        batch_paths: Where each array is in the batch.
     """
 
     closed: core.ClosedJaxpr
     written: list[int]
     metrics: dict[str, tuple[int, ...]]
     running: Collection[str]
+    batch_paths: list[str]
 
     @classmethod
     def of(cls, step: Step, entries: Sequence[Entry], leaves: Sequence[Any], batch: Any) -> Traced:
@@ -60,6 +63,7 @@ class Traced:
             [index for index in range(count) if made[index] is not given[index]],
             {name: result.aval.shape for name, result in results.items()},
             {name for name, result in results.items() if id(result) in derived},
+            [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(batch)],
         )
 
     def step(self, *, inside_a_cpu_loop: bool) -> Step:
@@ -78,13 +82,27 @@ class Traced:
         """Whether it prints or calls back into Python."""
         return bool(self.closed.effects)
 
-    @property
-    def checksum(self) -> int:
-        """Of its operations and its constants, such as a learning rate."""
-        total = 0
-        for content in _contents(self.closed):
-            total = zlib.crc32(content, total)
-        return total
+    @functools.cached_property
+    def holds_data(self) -> bool:
+        return _holds_data(self.closed)
+
+    def computation(self, entries: Sequence[Entry]) -> Computation:
+        """Its metrics aside. Each leaf has its index for its key."""
+        inputs = [Operation((entry.shape, entry.dtype)) for entry in entries]
+        inputs += [Operation(path, is_data=True) for path in self.batch_paths]
+        written = [index for index in self.written if entries[index].group != "metrics"]
+        return computation.of(self.closed, inputs, written)
+
+
+def _holds_data(program: Any) -> bool:
+    equations = getattr(program, "jaxpr", program).eqns
+    literals = [
+        one.val for each in equations for one in each.invars if isinstance(one, core.Literal)
+    ]
+    inner = jax.tree.leaves([equation.params for equation in equations])
+    return any(
+        np.size(one) >= DATA_VALUES for one in [*getattr(program, "consts", ()), *literals]
+    ) or any(_holds_data(one) for one in inner if isinstance(one, core.ClosedJaxpr | core.Jaxpr))
 
 
 def _computed_from(sources: Sequence[Any], jaxpr: core.Jaxpr) -> set[int]:
@@ -93,17 +111,3 @@ def _computed_from(sources: Sequence[Any], jaxpr: core.Jaxpr) -> set[int]:
         if not found.isdisjoint(map(id, equation.invars)):
             found.update(map(id, equation.outvars))
     return found
-
-
-def _contents(program: Any) -> Iterator[bytes]:
-    for constant in getattr(program, "consts", ()):
-        is_key = jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
-        yield np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes()
-    for equation in getattr(program, "jaxpr", program).eqns:
-        yield equation.primitive.name.encode()
-        for operand in equation.invars:
-            if isinstance(operand, core.Literal):
-                yield np.asarray(operand.val).tobytes()
-        for inner in jax.tree.leaves(equation.params):
-            if isinstance(inner, core.ClosedJaxpr | core.Jaxpr):
-                yield from _contents(inner)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from budget import Engine, Stage
+from budget.runner import Checksum
 from tpu.models.matching import Entry
 
 
@@ -25,6 +26,12 @@ class Trainee(Protocol):
 
     @property
     def caveats(self) -> Sequence[str]: ...
+
+    def of_the_step(self, computed: str | None, *given: object) -> Checksum:
+        """That checksum as a setting."""
+
+    def given_names(self) -> Mapping[int, str]:
+        """Those of the leaves that have one beside their key, by index."""
 
     def arrays(self) -> list[Any]:
         """Those that it has before it is built, for their shardings."""
@@ -53,7 +60,11 @@ class Trainee(Protocol):
     def rates(self) -> dict[str, float]:
         """The learning rates, by their columns."""
 
-    def after_restore(self, earlier_settings: Mapping[str, Any]) -> None: ...
+    def after_restore(self, earlier_settings: Mapping[str, Any]) -> None:
+        """Lets a rate that was changed in the code win over the checkpoint's."""
+
+    def note_written(self, indices: Collection[int]) -> None:
+        """Says which leaves the train step changes."""
 
     def finalize(self) -> bool: ...
 

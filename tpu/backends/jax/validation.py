@@ -9,10 +9,13 @@ from typing import Any
 from budget import Loop
 from budget.errors import UsageError
 from budget.log import logger
+from budget.runner import Checksum
 from tpu.backends.jax import batches, readers
 from tpu.backends.jax.batches import Ahead
 from tpu.backends.jax.executor import Context, Executor, Traces
 from tpu.backends.jax.state import State, changed
+from tpu.data.arrays import Arrays
+from tpu.data.checksums import PassSums, of_examples
 from tpu.data.inputs import Inputs
 from tpu.data.iterables import Iterated
 from tpu.data.order import Order
@@ -37,12 +40,13 @@ class Validation:
         context: Context,
         step: Callable[[], tuple[State, Traces]],
     ) -> None:
-        self._reader, passes = readers.reader_of(name, data)
+        self._reader, passes = readers.reader_of(name, data, inputs.rules)
         if passes and passes.is_endless:
             raise UsageError(f"{name}: expected a finite dataset, got an endless one.")
         self.length = passes.length if passes else self._reader.length
         self._name, self._inputs, self._context, self._step = name, inputs, context, step
         self._epochs = itertools.count()
+        self._sums = None if isinstance(data, Arrays) else PassSums(name)
         self._executor: Executor | None = None
         self._pass: Ahead | None = None
         self._own: dict[int, Any] = {}
@@ -55,7 +59,7 @@ class Validation:
         if first == 0 or self._pass is None:
             self.close(_RELEASE_SECS)
             self._own, self._done, executor.tally = state.fresh_metrics(), 0, None
-            self._pass = Ahead(lambda: readers.as_blocks(self._batches()))
+            self._pass = Ahead(lambda: readers.as_blocks(self._added_up()))
         before = state.take()
         leaves = [self._own.get(index, leaf) for index, leaf in enumerate(before)]
         ran = executor.run(leaves, self._pass, count)
@@ -66,7 +70,12 @@ class Validation:
         is_over = self._done == self.length or (ran.steps < count and self._pass.is_over)
         if is_over:
             self.leave()
+            if self._sums:
+                self._sums.end()
         return Loop(ran.steps, executor.metrics(), is_new or ran.compiled, is_over)
+
+    def setting(self) -> dict[str, Checksum]:
+        return self._sums.setting() if self._sums else {}
 
     def forget_traces(self) -> None:
         self._executor = None
@@ -82,6 +91,13 @@ class Validation:
     def _batches(self, first: int = 0) -> Iterator[Any]:
         read = self._reader.read(Order(), next(self._epochs), first)
         return readers.prepared(self._name, self._inputs, read)
+
+    def _added_up(self) -> Iterator[Any]:
+        number = self._sums.begin() if self._sums and self._sums.wants_more else None
+        for batch in self._batches():
+            if self._sums and number is not None:
+                self._sums.add(of_examples(self._inputs.rules.leaves(batch)), number)
+            yield batch
 
     def _compiled(self, state: State, traces: Traces) -> Executor:
         """A short last batch would else be compiled in the closing evaluation."""

@@ -15,8 +15,9 @@ from typing import Any
 import tensorflow as tf
 
 from budget.log import logger
+from budget.store.files import Location
 from tpu.backends.tensorflow.cursor import Cursor, get_state, set_state
-from tpu.backends.tensorflow.gfile import as_os_errors
+from tpu.backends.tensorflow.gfile import as_os_errors, drivers
 from tpu.backends.tensorflow.shuffles import Generator
 
 MAX_BYTES = 64 << 20
@@ -74,9 +75,9 @@ class Bookmark:
             generator.draws = draws
 
     def write(self, folder: str) -> None:
+        """Its buffers hold records of the data, as they were read."""
         for name, content in zip(_FILES, self.files, strict=True):
-            with as_os_errors(), tf.io.gfile.GFile(posixpath.join(folder, name), "wb") as file:
-                file.write(content)
+            Location.at(posixpath.join(folder, name), drivers()).write_privately(content)
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -93,7 +94,10 @@ class Bookmark:
         bookmark = cls(Spot(**notes["spot"]), notes["offset"], notes["draws"], files)
         if bookmark._checksum() == notes["checksum"]:
             return bookmark
-        logger.warning("The iterator's state in %r is damaged or gone, and is not used.", folder)
+        logger.warning(
+            "The iterator's state in %r is damaged or out of reach, and is not used.",
+            folder,
+        )
         return None
 
     def _checksum(self) -> str:

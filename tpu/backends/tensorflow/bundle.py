@@ -17,6 +17,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from budget.errors import DamagedCheckpointError, first_line
+from budget.store.formats import parse
 from budget.store.parts import PARTS
 from tpu import headroom
 from tpu.backends import choice
@@ -187,4 +188,4 @@ def _write_notes(folder: str, text: str) -> None:
 
 def _read_notes(folder: str) -> dict[str, Any]:
     with gfile.as_os_errors(), tf.io.gfile.GFile(posixpath.join(folder, _NOTES)) as file:
-        return json.load(file)
+        return parse(file.read())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -16,9 +17,11 @@ from tpu.backends.tensorflow.bridge import plain
 from tpu.backends.tensorflow.replicas import Replicas
 from tpu.data.arrays import Arrays
 from tpu.data.batches import holds_text
-from tpu.data.inputs import READERS, Inputs, empty_dataset, label
+from tpu.data.checksums import PassSums
+from tpu.data.inputs import BATCH_SIZE, READERS, Inputs, empty_dataset, label
 from tpu.data.order import Order
 from tpu.data.stream import Reader
+from tpu.task import Task
 
 # Python hands over whole epochs of row numbers, about this many, so that it is seldom called.
 _ROWS_AT_ONCE = 1 << 15
@@ -94,15 +97,63 @@ def prepared(dataset: tf.data.Dataset, prepare: Callable[[Any], Any] | None) -> 
     return dataset.prefetch(_BATCHES_AHEAD)
 
 
-def for_validation(inputs: Inputs, replicas: Replicas) -> Iterator[tuple[str, tf.data.Dataset]]:
-    """Each validation set, with its name."""
+def for_validation(
+    inputs: Inputs, replicas: Replicas
+) -> Iterator[tuple[str, tf.data.Dataset, PassSums | None]]:
+    """Each validation set, with its name and, unless it is arrays, the sums that identify it."""
     prepare = inputs.for_validation if inputs.preprocess else None
     for name, data in inputs.validation.items():
+        sums = None if isinstance(data, Arrays) else PassSums(label(name))
         if isinstance(data, READERS):
-            yield name, prepared(_in_order(label(name), data, replicas), prepare)
+            yield name, prepared(_in_order(label(name), data, replicas), prepare), sums
         else:
             require_dataset(label(name), data)
-            yield name, prepared(data, prepare) if prepare else data
+            yield name, prepared(data, prepare) if prepare else data, sums
+
+
+def added_up(dataset: tf.data.Dataset, sums: PassSums) -> tf.data.Dataset:
+    """The same batches. Each adds a number that is the same for its examples, however batched."""
+
+    def total(marks: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(tf.bitcast(marks, tf.int64))
+
+    def add(*parts: Any) -> Any:
+        leaves = [one for one in tf.nest.flatten(parts, expand_composites=True) if one is not None]
+        marks = [tf.fingerprint(leaf if leaf.shape.rank else leaf[None]) for leaf in leaves]
+        rows = tf.stack([tf.shape(one)[0] for one in marks])
+        number = tf.cond(
+            tf.reduce_all(rows == rows[0]),
+            lambda: total(tf.fingerprint(tf.concat(marks, axis=1))),
+            lambda: total(tf.concat(marks, axis=0)),
+        )
+        tf.numpy_function(sums.add, [number], [])
+        is_unpacked = type(dataset.element_spec) is tuple
+        return parts if is_unpacked else parts[0]
+
+    return dataset.map(plain(add))
+
+
+def without_ragged_arrays(task: Task) -> Task:
+    """Only a dataset can carry them, so arrays among which one is ragged become that."""
+
+    def is_ragged(data: Any) -> bool:
+        leaves = tf.nest.flatten(data) if isinstance(data, tuple) else ()
+        return any(isinstance(leaf, tf.RaggedTensor) for leaf in leaves)
+
+    def batched(examples: tf.data.Dataset) -> tf.data.Dataset:
+        return examples.batch(task.batch_size or BATCH_SIZE)
+
+    if not is_ragged(task.train):
+        return task
+    train, validation = tf.data.Dataset.from_tensor_slices(task.train), task.validation
+    if task.validation_split and validation is None:
+        cut = int(len(train) * (1 - task.validation_split))
+        train, validation = train.take(cut), batched(train.skip(cut))
+    elif isinstance(validation, tuple):
+        validation = batched(tf.data.Dataset.from_tensor_slices(validation))
+    train = batched(train if task.shuffle is False else train.shuffle(len(train), seed=0))
+    unset: dict[str, Any] = dict.fromkeys(["batch_size", "shuffle", "validation_split"])
+    return dataclasses.replace(task, train=train, validation=validation, **unset)
 
 
 def _in_order(name: str, reader: Reader, replicas: Replicas) -> tf.data.Dataset:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,9 +11,9 @@ import keras
 import tensorflow as tf
 
 from tpu.backends.tensorflow.steps import Step
-from tpu.models.matching import Entry
-from tpu.models.places import Reach, places_of, renumbered, unordered
-from tpu.models.state import groups_of
+from tpu.models.matching import Entry, Traits
+from tpu.models.places import Reach, places_of, renumbered
+from tpu.models.state import given_names, groups_of
 
 # These keep state in something that is no variable.
 _TABLE_WRITES = ("LookupTableInsert", "LookupTableRemove", "QueueEnqueue")
@@ -22,17 +23,16 @@ class Inventory:
     """The variables that Keras lists, that the step touches, or that the model holds besides.
 
     Attributes:
-        groups: The first four hold what they did in release 1, in its order, since its checkpoints
+        groups: The first four hold what they did in format 1, in its order, since its checkpoints
             have no keys. `idle` is what the model holds and this step does not touch.
         entries: Each variable of the groups, by its description.
     """
 
     def __init__(self, model: keras.Model, step: Step, strategy: tf.distribute.Strategy) -> None:
-        self._step, self._strategy = step, strategy
+        self._model, self._step, self._strategy = model, step, strategy
         self._seen: set[int] = set()
         holders = (tf.Module, tf.random.Generator)
         places = list(places_of(model, leaves=(tf.Variable,), holders=holders))
-        self._sets = unordered(places)
         places = [one for one in places if isinstance(one.value, keras.Variable | tf.Variable)]
 
         listed: dict[str, list[Any]] = {**groups_of(model)}
@@ -51,13 +51,21 @@ class Inventory:
             for index, part in enumerate(strategy.experimental_local_results(whole)):
                 paths.setdefault(id(part), f"{path}.{index}")
         pathless = [one for group in self.groups.values() for one in group if id(one) not in paths]
-        self._pathless = set(map(id, pathless))
         names = renumbered([variable.name.removesuffix(":0") for variable in pathless])
         paths |= {id(one): f"<{name}>" for one, name in zip(pathless, names, strict=True)}
         self.entries = {
             Entry(name, index, paths[id(one)], _fixed_shape(one), one.dtype.name): one
             for name, group in self.groups.items()
             for index, one in enumerate(group)
+        }
+
+    @functools.cached_property
+    def traits(self) -> dict[str | None, Traits]:
+        _, roles = self._step.computation
+        names = {id(variable.value): name for variable, name in given_names(self._model)}
+        return {
+            entry.key: Traits(names.get(id(variable)), *roles.get(id(variable), ()))
+            for entry, variable in self.entries.items()
         }
 
     def _new(self, variables: Iterable[Any]) -> list[tf.Variable]:
@@ -86,14 +94,6 @@ class Inventory:
             )
         for op in sorted(op for op in self._step.op_types if op.startswith(_TABLE_WRITES)):
             yield f"The step keeps state with {op}, which is not saved. Keep it in a variable."
-        yield from self._sets
-        pathless = [entry for entry, one in self.entries.items() if id(one) in self._pathless]
-        for alike in self.look_alikes(pathless):
-            yield (
-                f"The step uses {len(alike)} variables named {self.entries[alike[0]].name} that "
-                "the model does not lead to. Only the order of their first use tells them apart. "
-                "Give each its own name, or make it an attribute of the model."
-            )
 
 
 def _unwrapped(variable: Any) -> tf.Variable:

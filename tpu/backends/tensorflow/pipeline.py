@@ -11,9 +11,11 @@ from typing import Any
 import tensorflow as tf
 
 from budget.errors import first_line
-from tpu.backends.tensorflow import repeatability, shuffles
+from budget.runner import Checksum
+from tpu.backends.tensorflow import files, repeatability, shuffles
 from tpu.backends.tensorflow.dataset_graph import DatasetGraph, op_types_of
 from tpu.backends.tensorflow.shuffles import Generator
+from tpu.data.place import OTHER_PIPELINE
 
 # To read a graph takes a few copies of the arrays in it, for a moment.
 MAX_ARRAY_BYTES = 1 << 30
@@ -43,20 +45,24 @@ class Pipeline:
 
     Attributes:
         fingerprint: Differs if the code, the arrays, the seeds or the names of the files do.
+        files: Differs if what those files hold does.
         batch_size: What the last `batch` was given.
         generators: Those that seed its shuffles anew for each pass.
         is_storable: Whether an iterator and the generators hold all the state that there is.
         is_skippable: Whether a pass leaves nothing behind but one draw from each generator, and
             is as long as any other.
+        is_fair: Whether each pass shuffles all the examples anew.
         buffer_bytes: About what its shuffles and caches hold.
         caveats: A sentence for each reason why it cannot give the same batches again.
     """
 
     fingerprint: str | None = None
+    files: str | None = None
     batch_size: int | None = None
     generators: tuple[Generator, ...] = ()
     is_storable: bool = False
     is_skippable: bool = False
+    is_fair: bool = False
     buffer_bytes: int = 0
     caveats: tuple[str, ...] = ()
 
@@ -79,20 +85,43 @@ class Pipeline:
         handles = [graph.top.inputs(path[-1])[-1].attr["value"].tensor for path in seeded]
         distinct = dict.fromkeys(handle.SerializeToString() for handle in handles)
         if seeded and not shuffles.are_within_reach():
-            return cls(graph.fingerprint(), _batch_size(graph, paths), caveats=caveats)
+            return cls(
+                graph.fingerprint(),
+                files.checksum_of(graph),
+                _batch_size(graph, paths),
+                caveats=caveats,
+            )
         # A cache keeps the order of the first pass that filled it, which a new job cannot know.
         is_pure = not _keeps_state(graph) and not any("Cache" in map(_kind, one) for one in seeded)
         return cls(
             fingerprint=graph.fingerprint(),
+            files=files.checksum_of(graph),
             batch_size=_batch_size(graph, paths),
             generators=tuple(Generator(tf.io.parse_tensor(one, tf.resource)) for one in distinct),
             is_storable=is_pure and not _caches_to_a_file(graph),
             is_skippable=is_pure
             and len(distinct) == len(seeded)
             and all(_keeps_its_length(graph, path) for path in seeded),
+            is_fair=bool(seeded) and _shuffles_all(dataset),
             buffer_bytes=sum(map(_buffer_bytes, parts)),
             caveats=caveats,
         )
+
+    def setting(self) -> dict[str, Checksum]:
+        """Another batch size is named as that."""
+        value = self.fingerprint and f"{self.fingerprint} {self.files}"
+        return {"the pipeline": Checksum(value, OTHER_PIPELINE, str(self.batch_size))}
+
+
+def _shuffles_all(dataset: tf.data.Dataset) -> bool:
+    """Whether a shuffle holds all that reaches it, and nothing after it makes many from one."""
+    kind, sources = type(dataset).__name__.strip("_").removesuffix("Dataset"), dataset._inputs()  # noqa: SLF001
+    if kind == "Shuffle" and getattr(dataset, "_reshuffle_each_iteration", False):
+        size = int(getattr(dataset, "_buffer_size", 0))
+        if size == tf.data.UNKNOWN_CARDINALITY or 0 < sources[0].cardinality() <= size:
+            return True
+    passes_it_on = _LENGTH_RULES.get(kind, "?") in "=n" or kind in ("Filter", "Repeat")
+    return passes_it_on and any(map(_shuffles_all, sources))
 
 
 def _unread(cause: str) -> str:

@@ -95,7 +95,8 @@ class Program:
     def inspect_data(self) -> None:
         """Looks at the data once it is open, and refuses a form that cannot work on it."""
         name = self.form if self._asked == "auto" else self._asked
-        if self._replicas.is_local and name in (None, *forms.BLOCK_FORMS):
+        wants_a_look = name in (None, *forms.BLOCK_FORMS) or self._source.hides_its_data
+        if self._replicas.is_local and wants_a_look:
             self._take_sample()
         if self._asked != "auto" and (reason := self._why_not(self._asked)):
             raise UsageError(f"loop_form={self._asked} cannot serve: {reason}. Use auto or graph.")
@@ -147,7 +148,13 @@ class Program:
             # A trial would repeat a step's side effects, and use up its unsaved random numbers.
             ops = forms.unsaved_random_ops(self.step)
             can_try = self._layout and not (ops or forms.host_ops(self.step) or self.step.is_eager)
-            if can_try:
+            if can_try and self.form == "graph" and (op := self.step.check_that_xla_drops()):
+                logger.info(
+                    "XLA would not check the values that reach the step's %s, so no other loop "
+                    "form is tried. If they are sure to be right, compile with jit_compile=True.",
+                    op,
+                )
+            elif can_try:
                 self.form = self._fastest(engine, self.form)
         logger.info("Loop form: %s.", self.form)
         self._loops = {name: loop for name, loop in self._loops.items() if name == self.form}

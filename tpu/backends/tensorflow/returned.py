@@ -10,14 +10,15 @@ import tensorflow as tf
 
 from tpu.backends.tensorflow.dataflow import Dataflow
 from tpu.backends.tensorflow.replicas import Replicas
-from tpu.models.logs import flat
+from tpu.models.logs import BATCH_WEIGHT, flat
 
 
 class Returned:
     """Adds the values up on the device, and tells a batch's own value from a running one.
 
     Attributes:
-        sums: For each name: the sum over the examples, their count, and the last value.
+        sums: For each name: the sum over the examples and their count, the same with all batches
+            weighing alike, and the last value. The count is NaN after a batch that has none.
     """
 
     def __init__(self, replicas: Replicas) -> None:
@@ -27,18 +28,24 @@ class Returned:
 
     def add(self, logs: Any, batch: Any) -> None:
         local = self._replicas.strategy.experimental_local_results
-        sizes = [_examples_in(part) for part in local(batch)]
-        for name, value in flat(logs):
+        named = dict(flat(logs))
+        if BATCH_WEIGHT in named:
+            sizes = [tf.cast(part, tf.float32) for part in local(named.pop(BATCH_WEIGHT))]
+        else:
+            sizes = [_examples_in(part) for part in local(batch)]
+        for name, value in named.items():
             parts = [_of_one_shape(tf.cast(part, tf.float32)) for part in local(value)]
             if name not in self.sums:
                 with tf.init_scope():
-                    self.sums[name] = tf.Variable(tf.zeros([3, *parts[0].shape]), trainable=False)
+                    self.sums[name] = tf.Variable(tf.zeros([5, *parts[0].shape]), trainable=False)
             if not tf.executing_eagerly():
                 self._tensors[name] = tf.identity(parts[0]).name
             # A replica with no example gives NaN for a mean.
-            added = sum(map(tf.math.multiply_no_nan, parts, sizes))
-            total, count, _ = tf.unstack(self.sums[name])
-            self.sums[name].assign([total + added, count + sum(sizes), sum(parts) / len(parts)])
+            added, mean = sum(map(tf.math.multiply_no_nan, parts, sizes)), sum(parts) / len(parts)
+            total, count, even, batches, _ = tf.unstack(self.sums[name])
+            self.sums[name].assign(
+                [total + added, count + sum(sizes), even + mean, batches + 1, mean]
+            )
 
     def reset(self) -> None:
         for sums in self.sums.values():
@@ -80,11 +87,12 @@ class Returned:
         prefers_metrics = sums.keys() == tracked.keys() or self._replicas.count > 1
         metrics = {}
         for name in self.sums:
-            total, count, last = sums[name]
+            total, count, even, batches, last = sums[name]
+            total, count = (even, batches) if np.isnan(count).any() else (total, count)
             if name in updated and (prefers_metrics or name not in running):
                 metrics[name] = tracked[name]
             else:
-                metrics[name] = last if name in running else total / np.maximum(count, 1)
+                metrics[name] = last if name in running else total / np.where(count > 0, count, 1)
         return metrics
 
 
@@ -95,6 +103,7 @@ def _of_one_shape(value: tf.Tensor) -> tf.Tensor:
 
 
 def _examples_in(batch: Any) -> tf.Tensor:
-    leaves = (leaf for leaf in tf.nest.flatten(batch) if leaf is not None and leaf.shape.rank)
-    first = next(leaves, None)
-    return tf.constant(1.0) if first is None else tf.cast(tf.shape(first)[0], tf.float32)
+    """NaN unless all its arrays have one length."""
+    leaves = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None and leaf.shape.rank]
+    rows = tf.cast(tf.stack([tf.shape(leaf)[0] for leaf in leaves] or [1]), tf.float32)
+    return tf.where(tf.reduce_all(rows == rows[0]), rows[0], np.nan)

@@ -24,11 +24,12 @@ from tpu.backends.tensorflow.seeker import Seeker
 from tpu.backends.tensorflow.source import Source
 from tpu.backends.tensorflow.train_data import TrainData
 from tpu.backends.tensorflow.validation import Validation
+from tpu.data.batches import Rules
 from tpu.data.inputs import Inputs, empty_dataset
 from tpu.data.validation_sets import ValidationSets
 from tpu.models import export, state
 from tpu.models.logs import Logs
-from tpu.models.settings import Settings
+from tpu.models.settings import OF_THE_MACHINE, Settings
 from tpu.models.stages import Stages
 from tpu.task import Task
 
@@ -43,8 +44,16 @@ class TensorFlowRunner(Runner):
     """
 
     self_checked_files = (bundle.SELF_CHECKED, bookmark.SELF_CHECKED)
+    machine_settings = OF_THE_MACHINE
 
-    def __init__(self, task: Task, loop_form: str, clock: Clock, exported: str = "model") -> None:
+    def __init__(
+        self,
+        task: Task,
+        loop_form: str,
+        clock: Clock,
+        exported: str = "model",
+        may_store_records: bool = True,
+    ) -> None:
         self.model = model = task.model
         self.replicas = replicas = Replicas(model.distribute_strategy)
         self.is_chief = replicas.is_chief
@@ -54,17 +63,22 @@ class TensorFlowRunner(Runner):
         with tf.device("CPU:0"):
             self._stop = tf.Variable(False, trainable=False, name="stop")
         self._stop_is_set = False
-        self._inputs = inputs = Inputs.of(task, tf.data.Dataset)
+        self._inputs = inputs = Inputs.of(
+            datasets.without_ragged_arrays(task), tf.data.Dataset, Rules()
+        )
         self.source = Source(TrainData(inputs, replicas), task.steps_per_epoch, replicas, clock)
         self.program = Program(model, self.source, replicas, loop_form, self._stop, clock)
         sets = {
-            name: Validation(model, dataset, self.program, replicas, self._stop, clock)
-            for name, dataset in datasets.for_validation(inputs, replicas)
+            name: Validation(model, dataset, self.program, replicas, self._stop, clock, sums)
+            for name, dataset, sums in datasets.for_validation(inputs, replicas)
         }
+        self._sets = list(sets.values())
         self.validation = sets.get("") or (ValidationSets(sets) if sets else None)
         self.validation_steps = self.validation.length if self.validation else None
         self._feed = Feed(self.source, self.program)
-        self._seeker = Seeker(self.source, self._feed, self.program, replicas, clock)
+        self._seeker = Seeker(
+            self.source, self._feed, self.program, replicas, clock, may_bookmark=may_store_records
+        )
         self._step = 0
         self._hangs = Hangs(self._feed, self.program.waiting)
         self._callbacks = task.callbacks
@@ -100,6 +114,14 @@ class TensorFlowRunner(Runner):
     @property
     def can_interrupt(self) -> bool:
         return self.replicas.can_leave_a_loop
+
+    @property
+    def has_fair_passes(self) -> bool:
+        return self.source.pipeline.is_fair
+
+    @property
+    def compiles_in_data(self) -> bool:
+        return self.program.step.holds_data
 
     def enter_stage(self, stage: Stage) -> None:
         with self._training_call(), self.replicas.strategy.scope():
@@ -272,7 +294,17 @@ class TensorFlowRunner(Runner):
             static_batch_size(self.source.dataset.element_spec) or self.source.pipeline.batch_size
         )
         data = {**self._inputs.settings(), "batch_size": self.source.data.batch_size or size}
-        return {**self._settings.values, "replicas": self.replicas.count, **data}
+        with self._host_call():
+            data |= self._seeker.settings()
+            step = self.program.step
+        given = self.stages.entered, self.replicas.count, step.spec
+        return {
+            **self._settings.values,
+            "replicas": self.replicas.count,
+            **data,
+            **{name: one for part in self._sets for name, one in part.setting().items()},
+            "the train step": self._settings.of_the_step(step.computation[0], *given),
+        }
 
     def caveats(self) -> Sequence[str]:
         return [

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from budget.errors import first_line
 from budget.log import logger
+from budget.runner import Checksum
 from budget.timing.clock import Clock
 from tpu.backends.tensorflow import bookmark
 from tpu.backends.tensorflow.bookmark import Bookmark, Bookmarks
@@ -18,6 +19,7 @@ from tpu.backends.tensorflow.program import Program
 from tpu.backends.tensorflow.replicas import Replicas
 from tpu.backends.tensorflow.source import Source
 from tpu.data.place import OTHER_PIPELINE, Place, ends_too_soon
+from tpu.data.stream import OTHER_BATCHES
 
 # A replay reports, and can be stopped, about this often.
 _REPLAY_SECS = 0.25
@@ -26,12 +28,22 @@ _REPLAY_SECS = 0.25
 class Seeker:
     """Goes back by a bookmark, or else past whole passes, and replays whatever is left.
 
+    Args:
+        may_bookmark: Whether a checkpoint may hold an iterator, with the records in its buffers.
+
     Attributes:
         caveats: Says so if the data is not what the checkpoint was made on.
     """
 
     def __init__(
-        self, source: Source, feed: Feed, program: Program, replicas: Replicas, clock: Clock
+        self,
+        source: Source,
+        feed: Feed,
+        program: Program,
+        replicas: Replicas,
+        clock: Clock,
+        *,
+        may_bookmark: bool,
     ) -> None:
         self.caveats: list[str] = []
         self._source = source
@@ -42,6 +54,7 @@ class Seeker:
         self._place = Place()
         self._bookmarks = Bookmarks()
         self._has_arrived = False
+        self._may_bookmark = may_bookmark
 
     def mark(self, batches_at_hang: int | None = None) -> tuple[dict[str, Any], Bookmark | None]:
         """The notes that `restore` needs, and a bookmark to write beside them if there is one.
@@ -54,7 +67,7 @@ class Seeker:
         if self._has_arrived:
             batches = feed.batches if batches_at_hang is None else batches_at_hang
             place = dataclasses.replace(place, batches=batches, length=feed.length)
-        if feed.error:
+        if feed.error or not self._may_bookmark:
             bookmarks.newest = None  # It may hold the bad record, which is about to be mended.
         elif may_read and self._wants_bookmarks and (cursor := feed.open()):
             bookmarks.take(cursor, feed.spot, self._source.pipeline.generators)
@@ -66,8 +79,21 @@ class Seeker:
         }
         return notes, bookmarks.newest
 
+    def settings(self) -> dict[str, Checksum]:
+        """What tells the data from other data. A run that is over has not opened it."""
+        source, place = self._source, self._place
+        done = self._first(place, self._feed.batches if self._has_arrived else place.batches)
+        if not source.data.is_native:
+            return source.data.setting(done, is_open=self._has_arrived)
+        if source.hides_its_data and not (self._has_arrived or source.first_mark):
+            source.sample()
+        first = Checksum(
+            source.first_mark, OTHER_BATCHES, f"{place.origin} {source.pipeline.fingerprint}"
+        )
+        return {**source.pipeline.setting(), "a batch": first}
+
     def restore(self, folder: str, notes: Mapping[str, Any] | None, step: int) -> None:
-        """Takes on what `mark` gave. Release 1 wrote no notes, and had one stream."""
+        """Takes on what `mark` gave. Format 1 has no notes, and one stream."""
         self._place = Place(**notes["place"]) if notes else Place(batches=step)
         if notes:
             self._source.data.set_state(notes.get("stream"))
@@ -100,17 +126,20 @@ class Seeker:
     @property
     def _wants_bookmarks(self) -> bool:
         source = self._source
-        return source.takes_bookmarks and source.pipeline.buffer_bytes <= bookmark.MAX_BYTES
+        can = source.takes_bookmarks and source.pipeline.buffer_bytes <= bookmark.MAX_BYTES
+        return can and self._may_bookmark
 
     def _fit_the_data(self) -> None:
         """Turns the stored place into one in the data as it is now."""
         source, old, new = self._source, self._place, self._source.pipeline
         resized = _differ(old.batch_size, new.batch_size)
         # Other workers may read other files than the chief, whose fingerprint this is.
-        changed = self._replicas.is_chief and _differ(old.fingerprint, new.fingerprint)
+        changed = self._replicas.is_chief and old.is_of_other_data(new.fingerprint, new.files)
         resized, changed = (value < 0 for value in self._replicas.agree([-resized, -changed]))
         if changed and not resized and source.first_step:
             self.caveats.append(OTHER_PIPELINE)
+        if new.files and not old.files:  # An iterator holds places in files, which may be others.
+            self._bookmarks.newest = None
         if changed or resized:
             self._bookmarks = Bookmarks()
             self._program.batch_size = None
@@ -119,6 +148,7 @@ class Seeker:
         self._place = dataclasses.replace(
             self._moved(old, changed, resized),
             fingerprint=new.fingerprint,
+            files=new.files,
             batch_size=new.batch_size,
             draws=old.draws if is_same else found,
         )
@@ -141,7 +171,7 @@ class Seeker:
         if changed:
             kept = old.within_its_pass() if source.can_skip_passes else old
             return dataclasses.replace(kept, length=None)
-        if old.draws is None:  # Release 1 stored the length only as that of an epoch.
+        if old.draws is None:  # Format 1 has the length only as that of an epoch.
             return dataclasses.replace(old, length=source.learned_epoch)
         return old
 

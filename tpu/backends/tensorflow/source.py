@@ -12,13 +12,15 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from budget.timing.clock import Clock
 from tpu.backends.tensorflow.cursor import Cursor
-from tpu.backends.tensorflow.pipeline import Pipeline
+from tpu.backends.tensorflow.pipeline import Pipeline, runs_python
 from tpu.backends.tensorflow.replicas import Replicas, static_batch_size
 from tpu.backends.tensorflow.train_data import TrainData
+from tpu.data import checksums
 
 # The sample is as many batches as fit all three limits, and at least one.
 _SAMPLE_BATCHES = 16
@@ -57,6 +59,7 @@ class Source:
         has_epochs: False for endless data with no `steps_per_epoch`.
         is_replayed: False for data that starts at any batch by itself.
         repeats: Whether the dataset is one pass, which others follow.
+        first_mark: A checksum of the first batch, for a pipeline that `hides_its_data`.
     """
 
     def __init__(
@@ -69,6 +72,7 @@ class Source:
         self._pass: Cursor | None = None
         self._draws: list[int] = []
         self.first_step = 0
+        self.first_mark: str | None = None
         self.is_replayed = data.is_replayed
         length = replicas.length_of(self.dataset) if self.is_replayed else _ENDLESS
         self.repeats = length != _ENDLESS or bool(data.reopens and data.length)
@@ -114,6 +118,12 @@ class Source:
     def takes_bookmarks(self) -> bool:
         """Whether an iterator's state can be stored. A distributed one's cannot."""
         return self._replicas.is_local and self.pipeline.is_storable
+
+    @functools.cached_property
+    def hides_its_data(self) -> bool:
+        """Whether Python makes the batches, so that only a look at one can show a change."""
+        is_hidden = self.data.is_native and runs_python(self.dataset)
+        return is_hidden and self._replicas.is_local and not self.pipeline.caveats
 
     @functools.cached_property
     def can_skip_passes(self) -> bool:
@@ -171,6 +181,10 @@ class Source:
         """Looks at the first few batches. Only before training, and without replicas."""
         self._pass = cursor = Cursor(self.first_pass)
         sample = self._read_ahead(cursor)
+        if self.hides_its_data and sample.batches:
+            leaves = tf.nest.flatten(sample.batches[0], expand_composites=True)
+            arrays = (np.atleast_1d(leaf.numpy()) for leaf in leaves if leaf is not None)
+            self.first_mark = f"{checksums.of_arrays(arrays):x}"
         if self.takes_bookmarks or self.data.look_up:
             self.close()
             if self.pipeline.generators:  # Until it is freed, it may draw from them.

@@ -12,14 +12,14 @@ import numpy as np
 import tensorflow as tf
 
 from budget.overrides import overrides
+from tpu.backends.tensorflow.computation import READS, StepGraph
 from tpu.backends.tensorflow.dataset_graph import op_types_of
 from tpu.backends.tensorflow.replicas import Replicas
 from tpu.backends.tensorflow.returned import Returned
 from tpu.backends.tensorflow.xla_cache import stable_names
 from tpu.models import internals, state
+from tpu.models.computation import Role
 from tpu.models.logs import flat, settled
-
-_READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 
 
 def trace(function: Callable[..., Any], *specs: Any) -> Any:
@@ -120,6 +120,33 @@ class Step:
             if not all(is_read.get(handle, True) for handle in self._handles(variable))
         ]
 
+    @functools.cached_property
+    def computation(self) -> tuple[str | None, dict[int, Role]]:
+        """The checksum of what it computes, its metrics aside, and each variable's role, by id."""
+        if self.is_eager:
+            return None, {}
+        names = {id(outer): inner.op.name for outer, inner in self.run.graph.captures}
+        inputs = {
+            names[handle]: variable
+            for variable in self.variables
+            for handle in self._handles(variable)
+            if handle in names
+        }
+        left_out = self._inputs_for(state.metric_variables_of(self._model))
+        left_out |= {names[id(one.handle)] for one in self.sums.values() if id(one.handle) in names}
+        computation = StepGraph(self.run, self.spec).computation(left_out, inputs)
+        roles = computation.roles()
+        return computation.checksum, {
+            id(one): roles[name] for name, one in inputs.items() if name in roles
+        }
+
+    @functools.cached_property
+    def holds_data(self) -> bool:
+        return not self.is_eager and StepGraph(self.run, self.spec).holds_data()
+
+    def check_that_xla_drops(self) -> str | None:
+        return None if self.is_eager else StepGraph(self.run, self.spec).check_that_xla_drops()
+
     def _handles(self, variable: tf.Variable) -> list[int]:
         return [id(part.handle) for part in self._strategy.experimental_local_results(variable)]
 
@@ -199,6 +226,6 @@ def _is_only_read(handle: tf.Tensor) -> bool:
     def reads(op: tf.Operation) -> bool:
         # TensorFlow notes this on a call, a branch or a loop. Without the note, it may write.
         noted = op.node_def.attr["_read_only_resource_inputs"].list.i
-        return op.type in _READS or any(op.inputs[index] is handle for index in noted)
+        return op.type in READS or any(op.inputs[index] is handle for index in noted)
 
     return all(map(reads, handle.consumers()))

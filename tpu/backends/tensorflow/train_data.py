@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from budget.runner import Checksum
 from tpu.backends.tensorflow import datasets
 from tpu.backends.tensorflow.replicas import Replicas
 from tpu.backends.tensorflow.sharing import Shared
@@ -26,6 +27,7 @@ class TrainData:
     """Hides the kind of input from all that reads it.
 
     Attributes:
+        is_native: Whether it was given as a `tf.data.Dataset`.
         is_replayed: Whether it can only begin at its first batch.
         reopens: Whether each epoch must be opened only once training has reached it. A callback
             may change Python's data between two epochs.
@@ -45,6 +47,7 @@ class TrainData:
             seed = internals.global_seed()
             order = Order.shuffled(seed, replicas.agree) if inputs.shuffle else Order()
             self._stream = Stream(data, order)
+        self.is_native = isinstance(data, tf.data.Dataset)
         self.is_replayed = isinstance(data, tf.data.Dataset | Iterated)
         self.reopens = isinstance(data, PyDatasetReader | Iterated)
         self.length = self._stream.reader.length if self._stream else None
@@ -72,6 +75,16 @@ class TrainData:
             return spec
         batch = trace(self.look_up, spec).structured_outputs
         return tf.nest.map_structure(lambda leaf: tf.TensorSpec(leaf.shape, leaf.dtype), batch)
+
+    def setting(self, done: int, *, is_open: bool) -> dict[str, Checksum]:
+        if not (self._stream and self.reopens):  # All of a list or of arrays is known.
+            return {}
+        if not is_open and isinstance(self._data, Iterated):
+            for batch in self._data.peek()[:1]:
+                self._stream.note(0, batch)
+        elif not is_open:
+            self._stream.look_back(done)
+        return self._stream.setting(done)
 
     def get_state(self, done: int) -> dict[str, Any] | None:
         return self._stream.get_state(done) if self._stream else None

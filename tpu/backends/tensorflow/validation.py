@@ -10,14 +10,17 @@ import tensorflow as tf
 
 from budget import Loop
 from budget.errors import UsageError
+from budget.runner import Checksum
 from budget.timing.clock import Clock
 from tpu.backends.tensorflow import forms, steps
 from tpu.backends.tensorflow.cursor import Cursor
-from tpu.backends.tensorflow.datasets import require_dataset
+from tpu.backends.tensorflow.datasets import added_up, require_dataset
 from tpu.backends.tensorflow.device_loop import DeviceLoop
+from tpu.backends.tensorflow.pipeline import Pipeline
 from tpu.backends.tensorflow.program import Program
 from tpu.backends.tensorflow.replicas import Replicas
 from tpu.backends.tensorflow.variables import Snapshot
+from tpu.data.checksums import PassSums, of_validation
 
 
 class Validation:
@@ -35,6 +38,7 @@ class Validation:
         replicas: Replicas,
         stop: tf.Variable,
         clock: Clock,
+        sums: PassSums | None = None,
     ) -> None:
         require_dataset("validation", dataset)
         if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
@@ -47,13 +51,27 @@ class Validation:
         self._replicas = replicas
         self._stop = stop
         self._clock = clock
+        self._sums = sums
         self._cursor: Cursor | None = None
         self._unfinished: Cursor | None = None
         self._before: Snapshot | None = None
 
     @functools.cached_property
     def batches(self) -> Any:
-        return self._replicas.distribute(self._dataset)
+        dataset, sums = self._dataset, None if self._replicas.is_tpu else self._sums
+        return self._replicas.distribute(added_up(dataset, sums) if sums else dataset)
+
+    def setting(self) -> dict[str, Checksum]:
+        """A TPU's hosts may not reach this process, so there the pipeline stands for its data."""
+        if self._sums and self._replicas.is_tpu:
+            return of_validation(
+                self._sums.name, self._pipeline.setting()["the pipeline"].value, "TPU"
+            )
+        return self._sums.setting() if self._sums else {}
+
+    @functools.cached_property
+    def _pipeline(self) -> Pipeline:
+        return Pipeline.of(self._dataset, is_replayed=True)
 
     @functools.cached_property
     def loop(self) -> DeviceLoop:
@@ -77,6 +95,8 @@ class Validation:
             step.reset_metrics()
             if self._unfinished:
                 self._unfinished.wait_for_release()
+            if self._sums:
+                self._sums.begin()
             self._cursor = self._unfinished = Cursor(self.batches)
         ran = self.loop.run(self._cursor, count)
         if ran.error:
@@ -85,6 +105,8 @@ class Validation:
         if ran.ended:
             self.leave()
             self._unfinished = None
+            if self._sums:
+                self._sums.end()
         return Loop(ran.steps, metrics, ran.compiled, ran.ended)
 
     def leave(self) -> None:

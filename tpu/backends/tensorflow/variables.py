@@ -16,7 +16,7 @@ from tpu.backends.tensorflow.copier import Copier
 from tpu.backends.tensorflow.inventory import Inventory
 from tpu.backends.tensorflow.replicas import Replicas
 from tpu.backends.tensorflow.steps import Step
-from tpu.models.matching import Entry, doubts_about_order, match_or_refuse
+from tpu.models.matching import Entry, Side, match
 
 _SAME_ON_ALL_REPLICAS = ("weights", "optimizer")
 
@@ -123,12 +123,15 @@ class State:
         entries = self._inventory.entries
         part, frozen = self._frozen or (None, {})
         unfrozen = {entry: variable for entry, variable in entries.items() if entry not in frozen}
-        return unfrozen, bundle.notes_text(notes, entries, part)
+        return unfrozen, bundle.notes_text(
+            {**notes, "traits": self._inventory.traits}, entries, part
+        )
 
     def restore(self, stored: bundle.Stored) -> None:
         """Checks every shape before it assigns anything, so that a misfit changes nothing."""
         inventory = self._inventory
-        pairs = match_or_refuse(list(inventory.entries), stored.entries, stored.folder)
+        present = Side(inventory.entries, inventory.traits)
+        pairs = match(present, Side(stored.entries, stored.notes.get("traits")), stored.folder)
         with stored.values() as take, self._strategy.scope():
             for entry, source in pairs.items():
                 variable = inventory.entries[entry]
@@ -136,7 +139,8 @@ class State:
         self._doubts = list(self._doubts_about(pairs, inventory))
 
     def _doubts_about(self, pairs: Mapping[Entry, Entry], inventory: Inventory) -> Iterator[str]:
-        by_order = [entry for entry, source in pairs.items() if entry.key != source.key]
+        """Format 1 has only the order to go by."""
+        by_order = [entry for entry, source in pairs.items() if source.key is None]
         for alike in inventory.look_alikes(by_order):
             first, *others = (Snapshot([[inventory.entries[entry]]]) for entry in alike)
             if not all(map(first.equals, others)):  # Else no order is wrong.
@@ -144,7 +148,6 @@ class State:
                     f"The checkpoint does not tell {', '.join(str(one.key) for one in alike)} "
                     "apart, so they may have come back with each other's values."
                 )
-        yield from doubts_about_order(pairs)
 
 
 class Snapshot:

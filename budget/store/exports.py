@@ -1,0 +1,116 @@
+"""Tells the files that this run has exported from a user's, which may have the same names."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from budget.errors import UsageError
+from budget.store import checksums
+from budget.store.files import Location, temporary_folder
+from budget.store.formats import parse
+
+_RECORD = ".exports.json"
+# The next export is made whole here before its files take their places.
+_NEXT = ".export-next"
+_CHECKED_BYTES = 1 << 20
+
+# By each file's name, the marks that it may have: a kill may come just before it is replaced.
+Marks = dict[str, Sequence[Sequence[Any]]]
+
+
+def marks_in(folder: Location) -> Marks:
+    return {name: [_mark(folder / name)] for name in folder.files()}
+
+
+def is_ours(folder: Location, name: str, marks: Marks) -> bool:
+    size, crc = _mark(folder / name)
+    return any(
+        size == one[0] and (crc == one[1] or None in (crc, one[1])) for one in marks.get(name, ())
+    )
+
+
+def require_room(folder: Location, names: Iterable[str], marks: Marks) -> None:
+    for name in names:
+        if (folder / name).exists() and not is_ours(folder, name, marks):
+            raise UsageError(
+                f"{(folder / name).url!r} is not as this run wrote it, so it is left alone, and "
+                "the model cannot be exported there. Move it away, or have it written under "
+                "another name, and run again."
+            )
+
+
+def _mark(file: Location) -> list[int | None]:
+    """To read a file in a bucket would take too long, so there its size must do."""
+    is_readable = file.is_local and not file.is_folder()
+    return [file.size(), checksums.of_file(file.url, _CHECKED_BYTES) if is_readable else None]
+
+
+class Exports:
+    """The export in `model_dir` itself.
+
+    Attributes:
+        marks: None for a run of format 1 or 2. What has the name of an export is then its own.
+    """
+
+    def __init__(self, root: Location) -> None:
+        self._root = root
+        self.marks: Marks | None = {}
+
+    def read(self, *, is_resumed: bool) -> None:
+        self.marks = None if is_resumed else {}
+        with contextlib.suppress(FileNotFoundError, ValueError, TypeError, AttributeError):
+            found = parse((self._root / _RECORD).read()).items()
+            self.marks = {
+                name: [[size, crc] for size, crc in marks]
+                for name, marks in found
+                if not (os.path.isabs(name) or ".." in name.split("/"))
+            }
+
+    def begin(self) -> None:
+        if self.marks == {}:
+            self._write({})
+
+    def require_room(self, names: Iterable[str] = ()) -> None:
+        if self.marks is not None:
+            require_room(self._root, [*names, *self.marks], self.marks)
+
+    def set_aside_damaged(self) -> None:
+        """A file that cannot be loaded may also be a user's, of another model."""
+        for name in self.marks or ():
+            if (self._root / name).exists() and not is_ours(self._root, name, self.marks or {}):
+                (self._root / name).set_aside("damaged")
+
+    def replace(self, write: Callable[[str], None]) -> None:
+        """Each file takes its place whole. What the last export had besides is removed."""
+        root, old = self._root, self.marks or {}
+        with contextlib.ExitStack() as stack:
+            made = (
+                root / _NEXT
+                if root.is_local
+                else Location.at(stack.enter_context(temporary_folder()))
+            )
+            made.remove()
+            made.make_folder()
+            stack.callback(made.remove)
+            write(made.url)
+            made.sync()
+            new = marks_in(made)
+            if not new:
+                return
+            if self.marks is not None:
+                require_room(root, new, old)
+            ours = [name for name in old if (root / name).exists() and is_ours(root, name, old)]
+            last = {name: [_mark(root / name)] for name in ours}
+            self._write({name: [*last.get(name, ()), *new.get(name, ())] for name in last | new})
+            for name in new:
+                (root / name).take_over((made / name).url)
+        for name in last.keys() - new.keys():
+            (root / name).remove()
+            self._write(new)
+
+    def _write(self, marks: Marks) -> None:
+        (self._root / _RECORD).write(json.dumps(marks).encode())

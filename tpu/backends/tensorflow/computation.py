@@ -1,0 +1,154 @@
+"""A traced step as a `Computation`."""
+
+from __future__ import annotations
+
+import functools
+import graphlib
+import math
+import zlib
+from collections.abc import Collection, Hashable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from tpu.models.computation import DATA_VALUES, Computation, Operation
+
+READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
+_COMMUTING = ("AddN", "AddV2", "Mul", "Maximum", "Minimum")
+# These hold names and numbers that are made anew in each process.
+_MADE_ANEW = {"container", "message", "seed", "seed2", "shared_name", "table_name", "token"}
+_OF_SHAPES = ("Shape", "ShapeN", "Size", "Rank")
+# What XLA does not check, and which operand is checked. A bad label of a sparse cross-entropy is
+# not among them: XLA makes its loss and its gradient NaN, which ends the run as well.
+_CHECKED = {
+    **dict.fromkeys(["Assert", "CheckNumerics", "CheckNumericsV2"], 0),
+    **dict.fromkeys(["Gather", "GatherV2", "GatherNd", "ResourceGather", "ResourceGatherNd"], 1),
+    **dict.fromkeys(["UnsortedSegmentSum", "UnsortedSegmentMax", "UnsortedSegmentMin"], 1),
+    **dict.fromkeys(["TensorScatterAdd", "TensorScatterUpdate", "StridedSlice"], 1),
+    **dict.fromkeys(["ResourceScatterAdd", "ResourceScatterUpdate", "ResourceScatterNdAdd"], 1),
+    "ScatterNd": 0,
+}
+
+
+class StepGraph:
+    """The graph of a step that takes one batch. Each operation has its name for its key."""
+
+    def __init__(self, function: Any, spec: Any) -> None:
+        definition = function.graph.as_graph_def()
+        self._nodes = definition.node
+        self._functions = {one.signature.name: one for one in definition.library.function}
+        self._captured = {inner.op.name: outer for outer, inner in function.graph.captures}
+        self._batch = [one.op.name for one in function.inputs if one.op.name not in self._captured]
+        self._spec = repr(spec)
+        self._of_function = functools.cache(self._checksum_of)
+
+    def computation(self, left_out: Collection[str], variables: dict[str, Any]) -> Computation:
+        """All that leads to a write to a variable.
+
+        Args:
+            left_out: The inputs whose writes do not count.
+            variables: Those of the inputs that are variables.
+        """
+        operations = self._operations(self._nodes)
+        for index, name in enumerate(self._batch):
+            operations[name] = Operation((self._spec, index), is_data=True)
+        for name, outer in self._captured.items():
+            variable = variables.get(name)
+            label = _value(outer) if variable is None else (variable.dtype, variable.shape)
+            operations[name] = Operation(label)
+        held = {name for name, outer in self._captured.items() if outer.dtype == tf.resource}
+        held -= set(left_out)
+        writes: list[str] = []
+        for node in self._nodes:
+            noted = node.attr.get("_read_only_resource_inputs")
+            is_read = noted.list.i if noted else ()
+            used = {name for index, (name, _) in enumerate(_inputs(node)) if index not in is_read}
+            if node.op not in READS and not held.isdisjoint(used):
+                # On a TPU, a variable passes through other operations on its way to the step.
+                passes_it_on = "T" in node.attr and node.attr["T"].type == tf.resource
+                (held.add if passes_it_on else writes.append)(node.name)
+        return Computation(operations, writes)
+
+    def holds_data(self) -> bool:
+        nodes = [*self._nodes, *(node for one in self._functions.values() for node in one.node_def)]
+        tensors = (node.attr["value"].tensor for node in nodes if node.op == "Const")
+        # One that is a single value throughout, such as zeros, has no content.
+        return any(
+            one.tensor_content
+            and math.prod(dim.size for dim in one.tensor_shape.dim) >= DATA_VALUES
+            for one in tensors
+        )
+
+    def check_that_xla_drops(self) -> str | None:
+        """An operation that fails on some values, and not only on some shapes."""
+        return self._check_in(self._nodes, set(self._batch))
+
+    def _check_in(self, nodes: Iterable[Any], data: set[str]) -> str | None:
+        by_name = {node.name: node for node in nodes}
+        needs = {name: [one for one, _ in _inputs(node)] for name, node in by_name.items()}
+        for node in filter(
+            None, map(by_name.get, graphlib.TopologicalSorter(needs).static_order())
+        ):
+            given = [name in data for name in needs[node.name]]
+            if node.op in _CHECKED and given[_CHECKED[node.op]]:
+                return node.op
+            for function in self._called_by(node) if any(given) else ():
+                # A branch takes the last operands: the first is its condition.
+                arguments = [one.name for one in function.signature.input_arg]
+                inner = {
+                    name
+                    for name, is_data in zip(arguments[::-1], given[::-1], strict=False)
+                    if is_data
+                }
+                if found := self._check_in(function.node_def, inner):
+                    return found
+            if any(given) and node.op not in _OF_SHAPES:
+                data.add(node.name)
+        return None
+
+    def _called_by(self, node: Any) -> list[Any]:
+        names = [
+            one.name
+            for _, value in sorted(node.attr.items())
+            for one in (value.func, *value.list.func)
+        ]
+        return [self._functions[name] for name in names if name in self._functions]
+
+    def _operations(self, nodes: Iterable[Any]) -> dict[Hashable, Operation]:
+        return {node.name: self._operation(node) for node in nodes}
+
+    def _operation(self, node: Any) -> Operation:
+        if node.op.startswith("Collective"):  # Its other operands count the process's calls.
+            return Operation(node.op, _inputs(node)[:1])
+        called = [self._of_function(one.signature.name) for one in self._called_by(node)]
+        # Text is mostly a message, which may hold the numbered name of a layer.
+        settings = [
+            (name, zlib.crc32(value.SerializeToString(deterministic=True)))
+            for name, value in sorted(node.attr.items())
+            if not (name[0] == "_" or name in _MADE_ANEW or value.tensor.dtype == tf.string)
+            and not (value.func.name or value.list.func)
+        ]
+        return Operation((node.op, settings, called), _inputs(node), node.op in _COMMUTING)
+
+    def _checksum_of(self, name: str) -> str:
+        function = self._functions[name]
+        operations = self._operations(function.node_def)
+        for index, argument in enumerate(function.signature.input_arg):
+            operations[argument.name] = Operation(index)
+        outputs = [_operand(function.ret[one.name]) for one in function.signature.output_arg]
+        operations[""] = Operation("outputs", outputs)
+        return Computation(operations, ["", *function.control_ret.values()]).checksum
+
+
+def _inputs(node: Any) -> list[tuple[str, str]]:
+    return [_operand(name) for name in node.input if not name.startswith("^")]
+
+
+def _operand(tensor: str) -> tuple[str, str]:
+    name, _, output = tensor.partition(":")
+    return name, output
+
+
+def _value(tensor: Any) -> object:
+    value = tf.get_static_value(tensor) if tensor.dtype.is_numeric else None
+    return None if value is None else zlib.crc32(value.tobytes())
