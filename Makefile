@@ -1,11 +1,13 @@
 PYTHON ?= python3
+# The newest JAX needs Python 3.12. Where pyenv has that, it only has to be named.
+PYTHON_312 ?= PYENV_VERSION=3.12 python3.12
 PIP = -m pip install --quiet --disable-pip-version-check
 JAX ?= jax
 CODE = budget tpu tests examples benchmarks setup.py
 # The tests that matter most on the TensorFlow of TPU VMs.
 CORE_TESTS = tests/contract tests/tpu/test_cloud.py tests/tpu/backends/tensorflow/test_tpu_program.py
 
-.PHONY: demo test test-slow test-systems test-jax test-accelerator test-tf220 test-tf220-core test-trackers lint wheel-check bench finetune
+.PHONY: demo test test-slow test-systems test-jax test-jax-newest test-accelerator test-tf220 test-tf220-core test-trackers lint wheel-check bench finetune
 
 demo: .venv/.base
 	.venv/bin/python -m tpu.train --flagfile=configs/digits.cfg
@@ -26,6 +28,9 @@ test-systems: .venv/.dev
 test-jax: .venv-jax/.dev .venv/.dev
 	KERAS_BACKEND=jax .venv-jax/bin/python -m pytest -n 2 --dist worksteal tests/on_jax tests/contract
 	KERAS_BACKEND=jax .venv/bin/python -m pytest -n 2 tests/on_jax/test_with_tensorflow.py
+
+test-jax-newest: .venv-jax-newest/.dev
+	KERAS_BACKEND=jax .venv-jax-newest/bin/python -m pytest -n 2 --dist worksteal tests/on_jax tests/contract
 
 # Give the machine's own JAX, as in: make test-accelerator JAX='jax[cuda12]'
 test-accelerator: .venv-jax/.dev
@@ -72,10 +77,10 @@ finetune: .venv-finetune/.hub
 	touch $@
 
 # TensorFlow is a dependency, so it is installed and taken out again.
-.venv-jax/.dev: setup.py
-	$(PYTHON) -m venv .venv-jax
-	.venv-jax/bin/python $(PIP) -e '.[jax]' flax grain optax pytest pytest-xdist
-	.venv-jax/bin/python -m pip uninstall --quiet --yes tensorflow
+.venv-jax/.dev .venv-jax-newest/.dev: setup.py
+	$(if $(findstring newest,$@),$(PYTHON_312),$(PYTHON)) -m venv $(@D)
+	$(@D)/bin/python $(PIP) -e '.[jax]' flax grain optax pandas pytest pytest-xdist
+	$(@D)/bin/python -m pip uninstall --quiet --yes tensorflow
 	touch $@
 
 .venv-trackers/.dev: setup.py

@@ -4,7 +4,7 @@ from setuptools import find_packages, setup
 
 setup(
     name="step-budget",
-    version="0.1.0",
+    version="0.3.0",
     description="Train Keras models to a time target and a time budget.",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

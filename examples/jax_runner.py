@@ -44,6 +44,9 @@ class LinearRunner(budget.Runner):
         saved = jnp.load(f"{folder}/jax.npz")
         self.weights, self.step = jnp.asarray(saved["weights"]), int(saved["step"])
 
+    def seek(self, step):
+        return iter(())  # Each batch follows from the step, which `restore` has brought back.
+
 
 if __name__ == "__main__":
     folder = sys.argv[1] if sys.argv[1:] else None

@@ -175,7 +175,6 @@ class Member(Simulation):
         own = {name: options.pop(name) for name in WORKER_OPTIONS if name in options}
         signals = Signals()
         device = functools.partial(Worker, link=link, index=index, signals=signals, **own)
-        # With any other `verbose`, two threads would set and reset one logger's level.
         super().__init__(device=device, host={"signals": signals}, verbose=None, **options)
 
     def work(self):

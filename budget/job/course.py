@@ -301,6 +301,8 @@ class Course:
     @property
     def has_an_end(self) -> bool:
         """Whether the run has an end beside this job's time limit."""
+        if self.position.stage + 1 < len(self.stages):
+            return not self.has_spent_its_schedule
         last = self.stages[-1]
         after_a_step = self.ledger.elapsed_secs + (self.position.step_secs or 0.0)
         shares_left = last.share and not self.horizon.is_spent(after_a_step)

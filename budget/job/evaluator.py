@@ -160,6 +160,11 @@ class Evaluator:
         if not done.complete:
             logger.warning("The evaluation was cut off after %d batches.", done.batches)
             return None
+        if not done.batches:
+            raise UsageError(
+                "The validation data is empty on being read again: expected the same batches in "
+                "each pass. Give a list, or an object whose __iter__ starts over."
+            )
         self._learn_cost(done)
         return self.so_far
 

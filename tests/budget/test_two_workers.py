@@ -10,7 +10,7 @@ import pytest
 import budget
 from budget.stops import Stop
 from tests.cluster import OutOfStep, PeerKilled, kill, run_pair, signal
-from tests.simulation import At, Killed, column, contents, summary
+from tests.simulation import At, Device, Killed, column, contents, summary
 
 QUICK = {"step_secs": 0.01, "save_secs": 0.1, "eval_secs": 0.2, "date_error": -3600}
 SLOW = {"step_secs": 0.03, "save_secs": 0.3, "eval_secs": 0.9, "clock_speed": 1.02, "head_start": 2}
@@ -137,13 +137,14 @@ def test_both_refuse_a_budget_that_is_too_small_for_one(who, ample):
 
 @either_worker
 @with_ample_time_or_no_limit
-def test_both_give_up_a_seek_that_one_has_no_time_for(who, ample):
+def test_both_give_up_a_seek_that_one_has_no_time_for(who, ample, monkeypatch):
     agreed(skewed(max_steps=200))
     before = contents()
     options = {"time_budget": ample, "seek_secs": 0.1, "max_steps": 220}
     for member in skewed(who, {"time_budget": "15s"}, data_resume="exact", **options):
         assert "data_resume=exact cannot be kept" in str(member.error)
     assert contents() == before
+    monkeypatch.setattr(Device, "has_fair_passes", True)
     assert agreed(skewed(who, {"time_budget": "15s"}, **options)).exact is False
 
 

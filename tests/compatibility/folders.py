@@ -52,7 +52,9 @@ class Run:
             if self.killed_at:
                 self.job([At(self.killed_at, keep)])  # A kill leaves what is on disk just then.
             elif self.terminated_at:
-                self.job([At(self.terminated_at, lambda _: signal.raise_signal(signal.SIGTERM))])
+                hook = At(self.terminated_at, lambda _: signal.raise_signal(signal.SIGTERM))
+                with contextlib.suppress(SystemExit):
+                    self.job([hook])
                 keep()
             else:
                 self.job()

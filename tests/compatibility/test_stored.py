@@ -3,10 +3,10 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-import budget
 from tests.compatibility import stored
 from tests.compatibility.folders import (
     assert_ends_as_an_unbroken_run,
@@ -31,19 +31,14 @@ def test_auto_keeps_to_the_stored_loop_form(folder):
 
 
 @in_each_format
-def test_a_killed_jobs_time_and_its_share_of_the_budget_stay_spent(folder):
-    shares = []
-
-    class Share(budget.Hook):
-        def before_loop(self, engine):
-            shares.append(engine.budget_share)
-
+def test_a_killed_jobs_time_stays_spent(folder):
     unpack(f"{folder}/own_runner")
-    result, _ = stored.own_runner([Share()])
+    result, _ = stored.own_runner()
     # A step takes a second. The job was saved at step 24, and last heard of at step 35.
     assert (result.time_secs["train"], result.time_secs["lost"]) == (50, 11)
     assert [job["secs"] for job in result.jobs] == [35, 26]
-    assert shares[0] == pytest.approx(24 / 200, abs=0.01)
+    state = json.loads(max(Path("run/checkpoints").glob("*/state.json")).read_text())["state"]
+    assert state["horizon"]["share"] == pytest.approx(24 / 200 + 26 * 0.88 / 165, abs=0.01)
 
 
 @in_each_format

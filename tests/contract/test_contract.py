@@ -68,7 +68,8 @@ def test_a_resume_is_exact_inside_an_epoch_and_at_its_end(subject):
         raise Killed
 
     job = functools.partial(subject.job, model_dir="run", **LONG_LOOPS)
-    assert job(hooks=[At(7, terminate)]).result.exit_status == 143
+    with pytest.raises(budget.Stopped, match="143"):
+        job(hooks=[At(7, terminate)])
     with pytest.raises(Killed):
         job(hooks=[At(2 * EPOCH + 5, die)], checkpoint_every=budget.SeveralIteration(EPOCH))
     outcome = job()

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import pytest
 
+import budget
 from tests.on_jax.helpers import fit, make_tape, seen_by
 from tests.simulation import column, summary
 from tpu.backends.jax.batches import Ahead
@@ -172,8 +173,8 @@ def test_input_that_hangs_does_not_hold_up_a_stop(epochs):
         return taken[-1]
 
     taken, real_head, real_take = [], Ahead.head, Ahead.take
-    with mock.patch.multiple(Ahead, head=head, take=take):
-        _, result = job(Hanging(), 20, steps_per_loop=20, max_epochs=epochs)
+    with mock.patch.multiple(Ahead, head=head, take=take), pytest.raises(budget.Stopped) as stop:
+        job(Hanging(), 20, steps_per_loop=20, max_epochs=epochs)
     released.set()
-    assert (result.stop_reason, result.saved_step) == ("preempted", 5)
+    assert (stop.value.code, stop.value.result.saved_step) == (143, 5)
     assert sum(column("run/loops.csv", "input_wait_secs", float)) > 0

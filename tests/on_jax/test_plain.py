@@ -111,8 +111,8 @@ def test_weights_that_diverge_are_not_saved_and_a_mask_is_no_divergence():
         return (state[0] * 1e10, state[1]), {"loss": 1.0}
 
     model = tpu.JaxModel((jnp.ones(()), -jnp.inf), train_step)
-    result = fit(model, max_steps=9, checkpoint_every="1steps")
-    assert (result.stop_reason, result.saved_step) == ("non_finite", 3)
+    with pytest.raises(budget.DivergedError, match=r"between steps 3 and 4.* is of step 3"):
+        fit(model, max_steps=9, checkpoint_every="1steps")
 
 
 def step_that_returns(result):

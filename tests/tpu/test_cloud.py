@@ -160,7 +160,9 @@ def test_each_state_but_ready_means_that_a_tpu_in_use_is_lost(api):
 
 @pytest.mark.parametrize("said", [{"state": "PREEMPTED"}, MAINTAINED, 404])
 def test_a_lost_tpu_ends_the_job_as_a_preemption(api, monitored_fit, said):
-    result = monitored_fit(hooks=[At(10, answer(api, said))])
+    with pytest.raises(budget.Stopped) as stopped:
+        monitored_fit(hooks=[At(10, answer(api, said))])
+    result = stopped.value.result
     assert (result.stop_reason, result.exit_status, result.saved_step) == ("preempted", 143, 10)
 
 
@@ -178,7 +180,9 @@ def test_an_unavailable_device_is_a_preemption_if_the_api_says_so(
 
     monkeypatch.setattr(Feed, "run", breaks)
     if lost:
-        result = monitored_fit(checkpoint_every="15steps")
+        with pytest.raises(budget.Stopped) as stopped:
+            monitored_fit(checkpoint_every="15steps")
+        result = stopped.value.result
         assert (result.exit_status, result.step, result.saved_step) == (143, 25, 15)
     else:
         with pytest.raises(tf.errors.UnavailableError):

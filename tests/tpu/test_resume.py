@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import os
 import signal
 import threading
@@ -33,7 +35,8 @@ def job(folder, stop_at=None, distributed=False, prepare=lambda data: data, **op
     with scope(distributed):
         model = make_model(0.2, lambda: keras.optimizers.Adam(0.05, use_ema=True))
     plateau = keras.callbacks.ReduceLROnPlateau(patience=2, factor=0.5, min_delta=1)
-    result = fit(
+    run = functools.partial(
+        fit,
         model,
         prepare(make_data(shuffle=True)),
         make_data(examples=16),
@@ -43,7 +46,8 @@ def job(folder, stop_at=None, distributed=False, prepare=lambda data: data, **op
         hooks=[At(stop_at, terminate)] if stop_at else [],
         **options,
     )
-    assert result.exit_status == (143 if stop_at else 0)
+    with pytest.raises(budget.Stopped, match="143") if stop_at else contextlib.nullcontext():
+        run()
     return model
 
 
@@ -271,8 +275,8 @@ def test_weights_that_diverge_under_a_finite_loss_are_not_saved():
     def spoil(engine):
         model.layers[0].bias.assign(np.full(8, np.inf))
 
-    result = fit(model := make_model(), checkpoint_every="5steps", hooks=[At(10, spoil)])
-    assert (result.exit_status, result.saved_step) == (3, 5)
+    with pytest.raises(budget.DivergedError, match="checkpoint is of step 5"):
+        fit(model := make_model(), checkpoint_every="5steps", hooks=[At(10, spoil)])
     assert not Path("run/model.keras").exists()
 
 

@@ -54,7 +54,7 @@ def test_a_run_follows_the_engines_share_and_exports_a_plain_model(distributed, 
     fit(model, time_budget="10m", max_steps=40, steps_per_loop=10, hooks=[shares := Shares()])
     logged = column("run/loops.csv", "learning_rate", float)
     assert logged == pytest.approx(shares.expected, abs=1e-6)
-    assert logged[-1] < logged[0] == 1
+    assert logged == pytest.approx([0.75, 0.5, 0.25, 0], abs=1e-6)
     assert not keras.saving.load_model("run/model.keras").compiled
 
 

@@ -10,7 +10,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,40 +21,50 @@ _STANDING_IN = threading.RLock()
 States = Mapping[str, Any]
 
 
-def _generators() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
-    """How to get each one's state as JSON values, and how to set it."""
+class _Generator(NamedTuple):
+    """`get` gives its state as JSON values."""
 
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    seed: Callable[[int], object]
+
+
+def _generators() -> dict[str, _Generator]:
     def of_python() -> list[Any]:
         version, words, spare = random.getstate()
         return [version, list(words), spare]
 
     def of_numpy() -> dict[str, Any]:
         state: Any = np.random.get_state(legacy=False)
-        return state | {
-            "state": {name: np.asarray(x).tolist() for name, x in state["state"].items()}
-        }
+        return state | {"state": {key: np.asarray(x).tolist() for key, x in state["state"].items()}}
 
-    found: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
-        "python": (of_python, lambda state: random.setstate((state[0], tuple(state[1]), state[2]))),
-        "numpy": (of_numpy, np.random.set_state),
+    found = {
+        "python": _Generator(
+            of_python, lambda x: random.setstate((x[0], tuple(x[1]), x[2])), random.seed
+        ),
+        "numpy": _Generator(of_numpy, np.random.set_state, np.random.seed),
     }
     if torch := sys.modules.get("torch"):
-        found["torch"] = (
+        found["torch"] = _Generator(
             lambda: torch.get_rng_state().numpy().tobytes().hex(),
-            lambda state: torch.set_rng_state(
-                torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8)
+            lambda x: torch.set_rng_state(
+                torch.frombuffer(bytearray.fromhex(x), dtype=torch.uint8)
             ),
+            torch.default_generator.manual_seed,
         )
     return found
 
 
 class OwnGenerators:
-    """The copy is made at once. With `repeats`, each pass begins from that same state."""
+    """The copy is made at once. With `repeats`, every pass of every job begins from one seed."""
 
     def __init__(self, *, repeats: bool) -> None:
         self._generators, self._repeats = _generators(), repeats
         with _STANDING_IN:
-            self._first = {name: get() for name, (get, _) in self._generators.items()}
+            usual = {name: one.get() for name, one in self._generators.items()}
+            for generator in self._generators.values() if repeats else ():
+                generator.seed(0)
+            self._first = self._swap(usual)
         self._states = dict(self._first)
         self._used: set[str] = set()
 
@@ -95,7 +105,7 @@ class OwnGenerators:
         return batch, drawn
 
     def _swap(self, states: States) -> dict[str, Any]:
-        replaced = {name: self._generators[name][0]() for name in states}
+        replaced = {name: self._generators[name].get() for name in states}
         for name, state in states.items():
-            self._generators[name][1](state)
+            self._generators[name].set(state)
         return replaced

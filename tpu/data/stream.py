@@ -17,11 +17,14 @@ from tpu.data.py_dataset import PyDatasetReader
 _REMEMBERED = 4096
 # A batch is known again by about this many values of each array. Format 2 took the second number.
 _CHECKED_VALUES, _FORMERLY_CHECKED = 1 << 16, 256
-OTHER_BATCHES = (
-    "The input does not give the batches that the run was trained on, so it differs from an "
-    "unbroken run. The data has changed, or its code draws random numbers that do not follow from "
-    "the epoch and the batch's index."
-)
+
+
+def other_batch(number: int) -> str:
+    return (
+        f"Batch {number + 1:,} of the input is not the one that the run was trained on, or comes "
+        "after other ones. The data has changed, or its code draws random numbers that do not "
+        "follow from the epoch and the batch's index."
+    )
 
 
 class Reader(Protocol):
@@ -87,7 +90,7 @@ class Stream:
         if number == 0 and self._first_mark is None:
             self._first_mark = mark
         if self._expected.pop(number, mark) != mark:
-            self.caveats.append(OTHER_BATCHES)
+            self.caveats.append(other_batch(number))
         return mark
 
     def setting(self, done: int) -> dict[str, Checksum]:
@@ -95,7 +98,8 @@ class Stream:
         number = 0 if self._is_replayed else done - 1
         mark = dict(self._marks.copy()).get(number) if number else self._first_mark
         given = f"{number} {self._values} {self.reader.length}"
-        return {"a batch": Checksum(None if mark is None else f"{mark:x}", OTHER_BATCHES, given)}
+        change = next(iter(self.caveats), other_batch(number))
+        return {"a batch": Checksum(None if mark is None else f"{mark:x}", change, given)}
 
     def get_state(self, done: int) -> dict[str, Any]:
         """What a checkpoint keeps, once `done` batches have been trained on."""

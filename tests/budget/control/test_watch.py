@@ -70,3 +70,22 @@ def test_a_closed_pipe_does_not_change_the_exit_status(stderr):
     )
     process.stdout.close()
     assert (process.wait(PATIENCE_SECS), summary()["finished"]) == (0, True)
+
+
+def test_the_wait_after_sigterm_does_not_grow_with_a_compile_that_is_over():
+    program = """if True:
+        import signal
+        from budget.control.signals import Signals
+        from tests.simulation import Simulation
+
+        def step_secs(step):
+            if step == 25:
+                signal.raise_signal(signal.SIGTERM)
+                for _ in range(200):
+                    run.clock.advance(1)
+            return 0.01
+
+        host = {"signals": Signals(owns_process=True)}
+        (run := Simulation(step_secs=step_secs, compile_secs=60, host=host)).run()"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 143
+    assert 65 < summary()["elapsed_secs"] < 68

@@ -1,8 +1,11 @@
 """A resume is the same run, or says why it is not."""
 
+from pathlib import Path
+
 import pytest
 
-from budget import Hook, Stage, UsageError
+from budget import Hook, Runner, Stage, UsageError
+from budget.runner import Checksum
 from tests.simulation import Device, Simulation, column, contents, simulate, summary
 
 
@@ -72,8 +75,9 @@ def test_a_replay_is_announced_reports_progress_and_is_accounted_for(caplog):
     assert (result.time_secs["restore"], result.exact) == (pytest.approx(40), True)
 
 
-def test_no_run_is_stuck_in_its_replay():
-    options = {"device": Replays, "time_budget": 60, "target_loop_secs": 20, "max_steps": 10**6}
+def test_no_run_is_stuck_in_its_replay_if_a_fresh_pass_is_a_fair_sample():
+    fair = type("Fair", (Replays,), {"has_fair_passes": True})
+    options = {"device": fair, "time_budget": 60, "target_loop_secs": 20, "max_steps": 10**6}
     runs = [simulate(**options) for _ in range(6)]
     assert [sum(run.loop_sizes) // 1000 for run in runs] == [5, 1, 5, 1, 5, 1]
     assert [run.device.sought for run in runs[2:4]] == [0, sum(runs[2].loop_sizes)]
@@ -81,9 +85,11 @@ def test_no_run_is_stuck_in_its_replay():
     assert "began a fresh pass" in summary()["changes"][0]
 
 
-def test_exact_refuses_at_once_what_it_has_no_time_for():
+@pytest.mark.parametrize(("policy", "is_fair"), [("exact", True), ("auto", False)])
+def test_a_replay_that_there_is_no_time_for_is_else_refused_at_once(policy, is_fair):
+    device = type("Slow", (Replays,), {"has_fair_passes": is_fair})
     simulate(max_steps=100_000, steps_per_loop=100_000, step_secs=0)
-    before, run = contents(), Simulation(device=Replays, time_budget=600, data_resume="exact")
+    before, run = contents(), Simulation(device=device, time_budget=600, data_resume=policy)
     with pytest.raises(UsageError, match="100,000 batches would take about 13m20s"):
         run.run()
     assert (run.ended_at < 12, contents()) == (True, before)
@@ -128,3 +134,65 @@ def test_an_earlier_stages_length_and_a_lost_hook_are_changes_and_the_last_stage
         "At step 80, the length of stage 1 has changed: it was 100 steps, and is now 50 steps.",
         "At step 80, hook 'Counts' is gone, with its state.",
     ]
+
+
+def test_a_runner_that_cannot_seek_is_exact_only_until_it_resumes():
+    forgetful = type("Forgetful", (Device,), {"seek": Runner.seek})
+    first, second = (simulate(device=forgetful, max_steps=last).result for last in (5, 10))
+    assert (first.exact, second.exact, "no seek()" in second.changes[0]) == (True, False, True)
+
+
+@pytest.mark.parametrize("end", [{"max_steps": 10}, {"total_time_budget": 5}])
+def test_a_finished_run_is_refused_as_the_result_of_other_settings(end):
+    def device(seed, data, version):
+        settings = {"seed": seed, "data": Checksum(data, "Other data."), "version": version}
+        return type("Own", (with_settings(**settings),), {"machine_settings": ["version"]})
+
+    first, before = simulate(device=device(1, "a", 1), **end).result, contents()
+    with pytest.raises(
+        UsageError, match=r"seed has changed: it was 1, and is now 2.\n  Other data"
+    ):
+        simulate(device=device(2, "b", 1), **end)
+    assert (simulate(device=device(1, "a", 2), **end).result, contents()) == (first, before)
+
+
+def test_checksums_are_compared_only_if_the_same_is_given():
+    def job(last, value, given):
+        return simulate(device=with_settings(a=Checksum(value, "New.", given)), max_steps=last)
+
+    changes = [job(last, *one).result.changes for last, one in enumerate(["ax", "by", "cy"], 1)]
+    assert changes == [[], [], ["New."]]
+
+
+def on_validation(name, **options):
+    """A job whose validation data is known only once it has been read to its end."""
+
+    class Streams(Device):
+        read = None
+
+        def evaluate(self, first, count):
+            loop = super().evaluate(first, count)
+            self.read = name if loop.exhausted else self.read
+            return loop
+
+        def settings(self):
+            return {"validation": Checksum(self.read, "Other validation data.")}
+
+        def export(self, folder):
+            Path(folder, "model").write_text(str(self.step))
+
+    start = {"easy": 0.9, "hard": 0.1}[name]
+    options |= {"keep_best": "accuracy", "score": lambda step: start + step / 1000}
+    return simulate(device=Streams, eval_secs=5, **options).result
+
+
+@pytest.mark.parametrize("every", ["10steps", "1000steps"])
+def test_scores_of_two_validation_sets_are_never_compared(every):
+    options = {"eval_every": every, "patience": 2}
+    on_validation("easy", max_steps=20, **options)
+    with pytest.raises(UsageError, match="Other validation data"):
+        on_validation("hard", max_steps=20, **options)
+    for last in (60, 60, 70):
+        result = on_validation("hard", max_steps=last, **options)
+        assert (result.best["step"], result.changes) == (last, ["Other validation data."])
+    assert [path.read_text() for path in sorted(Path("run").glob("best*/model"))] == ["70", "20"]

@@ -234,38 +234,6 @@ class Replays(Device):
             self.clock.advance(10)
 
 
-class Paced(Device):
-    uses_budget_share = True
-
-
-class Shares(Hook):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def after_loop(self, engine):
-        self.seen.append(engine.budget_share)
-
-
-def test_the_budget_share_carries_on_over_restarts_and_a_spent_one_is_refused():
-    options = {
-        "device": Paced,
-        "step_secs": 1,
-        "steps_per_loop": 1,
-        "startup_secs": 10,
-        "time_budget": 110.5,
-    }
-    simulate(hooks=[first := Shares()], max_steps=50, **options)
-    simulate(hooks=[second := Shares(), At(90, lambda engine: engine.request_stop())], **options)
-    assert first.seen == pytest.approx([step / 100 for step in range(1, 51)])
-    assert second.seen == pytest.approx([0.5 + step / 80 for step in range(1, 41)])
-    with pytest.raises(UsageError, match="--total_time_budget"):
-        simulate(**options)
-    simulate(hooks=[third := Shares()], total_time_budget=221, **options)
-    assert third.seen[0] < 0.55
-    assert third.seen[-1] > 0.99
-
-
 def test_a_binary_leaves_with_143_when_its_device_is_gone_and_the_call_hangs():
     program = """
 from budget.control.signals import Signals

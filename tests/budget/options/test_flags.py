@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from absl import flags as absl_flags
 
+from budget import UsageError
 from budget.options import flags
 from budget.options.config import Config
 from budget.options.flags import expand
@@ -49,16 +50,52 @@ def test_bad_flag_files_name_their_cause(content, message):
         expand(["--flagfile=a.cfg"])
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--model_dir=runs/a #note",
+        "--model_dir=runs/a\t# note",
+        "--model_dir=runs/a // note",
+        "--model_dir=runs/a \\",
+        "--model_dir runs/a\\ # note",
+        '--model_dir="runs/a" \\',
+        "--model_dir=\u201cruns/a\u201d #note",
+        "--model_dir\u00a0\u2018runs/a\u2019",
+    ],
+)
+def test_what_follows_or_surrounds_a_value_is_no_part_of_it(line):
+    Path("a.cfg").write_text(f"{line}\n--a='x #y --z' \n--b=c#d\n--verbose \\\n")
+    assert expand(["--flagfile=a.cfg"]) == [
+        "--model_dir=runs/a",
+        "--a=x #y --z",
+        "--b=c#d",
+        "--verbose",
+    ]
+
+
+@pytest.mark.parametrize("line", ["--a=1 --b=2", "--a --b", "--a='1' --b='2'", '--a="x"y'])
+def test_a_line_with_more_than_one_flag_and_value_is_refused(line):
+    Path("a.cfg").write_text(f"# Mine.\n{line}")
+    with pytest.raises(absl_flags.Error, match=r"Line 2 .* expected one flag"):
+        expand(["--flagfile=a.cfg"])
+
+
+@pytest.mark.parametrize("name", ['"runs/a', "\u201cruns/a\u201d"])
+def test_a_quote_never_begins_a_folders_name(name):
+    with pytest.raises(UsageError, match="no quote at its start"):
+        Config(model_dir=name)
+
+
 @pytest.mark.parametrize("ours_first", [True, False])
-def test_a_flag_that_came_after_release_1_yields_to_a_binarys_own(ours_first, monkeypatch):
+def test_a_clash_with_a_binarys_own_flag_names_the_prefix(ours_first, monkeypatch):
     defined = absl_flags.FlagValues()
     monkeypatch.setattr(absl_flags, "FLAGS", defined)
     steps = [
-        lambda: flags.define(Config, "", "binary"),
+        lambda: flags.define([Config], "", "binary"),
         lambda: absl_flags.DEFINE_string("reserve", "seats", "", flag_values=defined),
     ]
-    for step in steps if ours_first else reversed(steps):
-        step()
-    defined(["binary", "--reserve=a table", "--data_resume=exact"])
-    config = flags.read(Config, "")
-    assert (defined.reserve, config.reserve, config.data_resume) == ("a table", None, "exact")
+    with pytest.raises(UsageError, match=r"--reserve is already defined.*prefix="):
+        for step in steps if ours_first else reversed(steps):
+            step()
+        defined(["binary"])
+        flags.read(Config, "")

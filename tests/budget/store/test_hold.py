@@ -36,6 +36,7 @@ def refuse_as_a_cray_does(*_):
 
 def lease(folder, at=WALL, place=("elsewhere", ""), pid=1):
     holder = {"job": "other", "host": place[0], "container": place[1], "pid": pid, "at": at}
+    holder["of a later release"] = 1
     (folder / LEASE).write(json.dumps(holder).encode())
 
 

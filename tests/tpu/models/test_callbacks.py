@@ -1,5 +1,6 @@
 """Keras callbacks do here what they do in `model.fit`."""
 
+import contextlib
 import csv
 from pathlib import Path
 
@@ -105,7 +106,8 @@ def test_terminate_on_nan(capsys):
     ):
         model = make_model()
         model.compile("sgd", "mse")
-        train(model, callbacks=[callbacks.TerminateOnNaN()])
+        with pytest.raises(budget.DivergedError) if said else contextlib.nullcontext():
+            train(model, callbacks=[callbacks.TerminateOnNaN()])
         said.append((capsys.readouterr().out, int(model.optimizer.iterations)))
     assert said == [("Batch 5: Invalid loss, terminating training\n", 6)] * 2
 

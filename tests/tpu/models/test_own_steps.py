@@ -69,7 +69,7 @@ def test_each_optimizer_is_paced_and_logged(clock):
     fit(model, DATA, time_budget="100s", max_steps=60, steps_per_loop=10, loop_form="graph")
     artist = column("run/loops.csv", "learning_rate", float)[2:]
     critic = column("run/loops.csv", "learning_rate_own.critic", float)[2:]
-    assert artist == pytest.approx([(1 - step / 100) / 0.9 for step in (30, 40, 50, 60)], abs=0.03)
+    assert artist == pytest.approx([(1 - step / 60) / 0.9 for step in (30, 40, 50, 60)], abs=0.03)
     assert critic == pytest.approx(artist, abs=1e-4)
     assert sum(name.startswith("learning_rate") for name in rows("run/loops.csv")[0]) == 2
     assert float(model.places[1]) > float(model.places[0]) > 20

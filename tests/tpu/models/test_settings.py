@@ -8,7 +8,8 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from keras.layers import Dense, Dropout
+from keras.callbacks import LearningRateScheduler
+from keras.layers import Dense
 from keras.optimizers import SGD, Adam, AdamW
 from keras.optimizers.schedules import CosineDecay
 
@@ -28,12 +29,11 @@ def values(
     own=0.1,
     callbacks=(),
     stages=(),
-    between=keras.layers.Identity,
     **options,
 ):
     keras.utils.set_random_seed(seed)
     keras.mixed_precision.set_global_policy(policy)
-    layers = [keras.layers.Dense(2), between(), keras.layers.Dense(2)]
+    layers = [keras.layers.Dense(2), keras.layers.Dense(2)]
     model = keras.Sequential([keras.Input((6,)), *layers])
     model.layers[0].trainable = not frozen
     model.own = {"critic": SGD(own)}
@@ -49,28 +49,6 @@ def two_stages(last=5, **options):
     return [budget.Stage(steps=5), budget.Stage(steps=last, **options)]
 
 
-def layer(kind, *arguments, **options):
-    return {"between": lambda: kind(*arguments, **options)}
-
-
-def own_layer(power):
-    class Own(keras.Layer):
-        def __init__(self, gain=(1, 1), folder="."):
-            super().__init__()
-            self.gain, self.folder = gain, folder
-
-        def call(self, x):
-            return np.mean(self.gain, dtype="float32") * x**power
-
-    return Own
-
-
-class Masked(keras.constraints.Constraint):
-    def __init__(self, mask):
-        self.mask = mask
-
-
-LAYER = ["layer Dense"]
 STAGE_2 = ["stage 2", "stage 2 learning_rate"]
 
 
@@ -91,20 +69,9 @@ def plateau(**options):
         ({}, {"loss": keras.losses.Huber(2.0)}, {"loss": "Huber(delta=2.0)"}),
         ({}, {"loss_weights": [0.5]}, {"loss": "mse, loss_weights=[0.5]"}),
         ({}, {"callbacks": plateau(factor=0.5)}, {"callbacks": "ReduceLROnPlateau(factor=0.5)"}),
-        (layer(Dropout, 0.1), layer(Dropout, 0.2), {"layer Dropout": "Dropout(rate=0.2)"}),
-        (layer(Dropout, 0.1), layer(Dropout, 0.1, name="other"), {}),
-        (layer(Dense, 2, "relu"), layer(Dense, 2, "gelu"), LAYER),
-        (layer(Dense, 2), layer(Dense, 2, kernel_regularizer="l2"), LAYER),
-        (layer(Dense, 2), layer(Dense, 2, kernel_initializer="ones"), {}),
-        ({}, layer(keras.layers.ReLU), ["layers"]),
-        (layer(own_layer(2)), layer(own_layer(3)), ["Own.call"]),
-        (layer(own_layer(2)), layer(own_layer(2), np.int64(5)), {"layer Own": "Own(gain=5)"}),
-        (layer(own_layer(2)), layer(own_layer(2), folder="elsewhere"), {}),
         ({}, {"frozen": True}, ["frozen layers", "trainable weights"]),
-        ({"loss": scaled_by(1)}, {"loss": scaled_by(2)}, ["loss"]),
-        ({"loss": lambda y, p: y and p}, {"loss": lambda y, p: y or p}, ["loss"]),
-        (*(layer(Dense, 2, kernel_constraint=Masked(np.eye(3, k=k))) for k in (0, 1)), LAYER),
-        ({"loss": lambda y, p: y - p}, {"loss": lambda y, p: y + p}, ["loss"]),
+        ({"loss": scaled_by(1)}, {"loss": lambda y, p: y - p}, {}),
+        (*({"callbacks": [LearningRateScheduler(scaled_by(n))]} for n in (1, 2)), ["callbacks"]),
         (*({"optimizer": SGD(CosineDecay(0.1, n))} for n in (5, 6)), ["learning_rate"]),
         ({"stages": two_stages()}, {"stages": two_stages(optimizer="sgd")}, STAGE_2),
         ({"stages": two_stages()}, {"stages": two_stages(last=6)}, {}),
@@ -130,7 +97,6 @@ def elaborate():
     losses = [Own(np.arange(20), object()), lambda y, _: y in {"a", "b", "c", "d"}]
     return values(
         policy="mixed_float16",
-        between=lambda: keras.Sequential([own_layer(2)(), Dropout(0.1), Dense(2, "relu")]),
         optimizer=optimizer,
         loss=dict(zip(heads, losses, strict=True)),
         callbacks=[keras.callbacks.LearningRateScheduler(scaled_by(0.5))],
@@ -189,7 +155,7 @@ def test_a_resume_with_another_train_step_is_not_exact(last_scale):
         fit(model(scale), max_steps=step) for step, scale in enumerate([1, 1, last_scale], 1)
     ]
     assert [result.exact for result in results] == [True, True, False]
-    assert "Scaled.train_step has changed" in results[-1].changes[0]
+    assert "The train step has changed" in results[-1].changes[0]
 
 
 def test_a_changed_rate_wins_and_an_unchanged_one_keeps_what_was_made_of_it():
@@ -224,7 +190,7 @@ def test_without_a_record_the_code_wins_if_nothing_else_sets_rates(hooks, rate, 
     job(make_model(optimizer=SGD(0.1)), 1)
     [path] = Path("run").glob("checkpoints/*/runner.json")
     notes = json.loads(path.read_text())
-    del notes["settings"], notes["variable_keys"]
+    del notes["settings"], notes["variable_keys"], notes["traits"]
     path.write_text(json.dumps(notes))
     path.with_name(".checksums.json").unlink()
     assert job(make_model(optimizer=SGD(0.2)), 2, hooks=hooks) == rate

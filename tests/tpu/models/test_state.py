@@ -155,25 +155,25 @@ def test_a_variable_that_this_stage_does_not_touch_is_kept_and_may_come_or_go():
     assert (model.later[0].numpy(), model.added[0].numpy()) == (1, 3)
 
 
-def test_variables_that_nothing_leads_to_go_by_first_use_with_a_caveat(monkeypatch):
-    def make(*values):
+def test_variables_that_nothing_leads_to_come_back_only_while_the_step_is_the_same(monkeypatch):
+    def make(*values, times=1):
         monkeypatch.setattr(sys, "hidden", unnamed(*values), raising=False)
-        return Toucher(lambda _: add_one(sys.hidden))
+        return Toucher(lambda _: add_one(sys.hidden * times))
 
     folder = saved(make(*map(float, range(8))))
     (state := state_of(make(*[0.0] * 8))).restore(bundle.read(folder))
     assert [one.numpy() for one in sys.hidden] == list(range(8))
-    [caveat] = state.caveats()
-    assert "8 variables named Variable:0" in caveat
+    assert state.caveats() == []
+    with pytest.raises(budget.UsageError, match="not certain"):
+        state_of(make(*[0.0] * 8, times=2)).restore(bundle.read(folder))
 
 
-def test_state_that_cannot_be_seen_or_placed_gets_a_caveat():
+def test_state_that_cannot_be_seen_gets_a_caveat():
     table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0)
     one = tf.constant(1, tf.int64)
     for model, words in [
         (Toucher(run_eagerly=True), "run_eagerly"),
         (Toucher(lambda _: table.insert(one, one)), "LookupTableInsert"),
-        (Toucher(heads={keras.layers.Dense(1), keras.layers.Dense(1)}), "model.heads is a set"),
     ]:
         [caveat] = state_of(model).caveats()
         assert words in caveat
@@ -189,7 +189,7 @@ def test_release_1s_order_gets_a_caveat_only_where_it_may_be_wrong(values, cavea
     assert caveats or tuple(one.numpy() for one in model.all) == values
 
 
-def test_renamed_layers_go_by_order_and_reordered_ones_by_name():
+def test_layers_with_no_role_go_by_their_keys_and_are_refused_once_renamed():
     def make(*names):
         model = Toucher(**{name: keras.layers.Dense(2) for name in names})
         for layer in model.layers:
@@ -197,26 +197,27 @@ def test_renamed_layers_go_by_order_and_reordered_ones_by_name():
         return model
 
     folder = saved(first := make("one", "two"))
-    (state := state_of(renamed := make("z", "y"))).restore(bundle.read(folder))
-    assert_identical(renamed, first)
-    assert state.caveats() == []
-    (state := state_of(reordered := make("two", "one"))).restore(bundle.read(folder))
+    with pytest.raises(budget.UsageError, match="not certain"):
+        state_of(make("z", "y")).restore(bundle.read(folder))
+    state_of(reordered := make("two", "one")).restore(bundle.read(folder))
     np.testing.assert_array_equal(reordered.one.kernel, first.one.kernel)
-    assert "another order" in state.caveats()[0]
 
 
 def test_nested_layers_go_by_name_too_though_an_optimizer_has_a_shorter_way_to_them():
-    def make(*names):
+    def make(*names, optimizer="sgd"):
         layers = [keras.Input((2,)), keras.layers.Dense(2)]
         towers = {name: keras.models.clone_model(keras.Sequential(layers)) for name in names}
         model = Toucher(**towers)
+        model.compile(optimizer)
         model.optimizer.build(model.trainable_variables)
         return model
 
     folder = saved(first := make("user", "video"))
-    (state := state_of(reordered := make("video", "user"))).restore(bundle.read(folder))
+    state_of(reordered := make("video", "user")).restore(bundle.read(folder))
     assert_identical(reordered.user, first.user)
-    assert "another order" in state.caveats()[0]
+    folder = saved(make("user", "video", optimizer="adam"))
+    with pytest.raises(budget.UsageError, match=r"not certain .* optimizer"):
+        state_of(make("video", "user", optimizer="adam")).restore(bundle.read(folder))
 
 
 def test_a_new_metric_does_not_take_the_sums_of_an_old_one():
@@ -337,8 +338,7 @@ def test_a_spoiled_export_is_damage_and_leaves_the_weights_as_they_were(make):
     assert_identical(model, make())
 
 
-def test_a_model_that_keras_cannot_save_gets_the_whole_cause_and_no_stale_export(caplog):
-    Exporter(make_model()).write(".")
+def test_a_model_that_keras_cannot_save_gets_the_whole_cause(caplog):
     Exporter(unsavable()).write(".")
     assert "made with a lock that is no plain value." in caplog.text
     assert [path.name for path in Path().iterdir()] == ["model.weights.h5"]

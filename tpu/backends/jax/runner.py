@@ -276,6 +276,11 @@ class JaxRunner(Runner):
             steps.state.restore(stored, steps.computation[1])
             self._trainee.after_restore(notes["settings"])
         self._record.set_state(notes)
+        if self._trainee.is_eager:
+            self._record.caveats.append(
+                "With run_eagerly=True or jit_compile=False nothing is traced, so a resume cannot "
+                "tell whether the train step is the same."
+            )
         self._tally = notes["metrics"] and Tally.from_lists(**notes["metrics"])
 
     def finalize(self) -> bool:

@@ -69,9 +69,16 @@ class StepGraph:
                 (held.add if passes_it_on else writes.append)(node.name)
         return Computation(operations, writes)
 
+    @property
+    def _all_nodes(self) -> list[Any]:
+        return [*self._nodes, *(node for one in self._functions.values() for node in one.node_def)]
+
+    @property
+    def op_types(self) -> set[str]:
+        return {node.op for node in self._all_nodes}
+
     def holds_data(self) -> bool:
-        nodes = [*self._nodes, *(node for one in self._functions.values() for node in one.node_def)]
-        tensors = (node.attr["value"].tensor for node in nodes if node.op == "Const")
+        tensors = (node.attr["value"].tensor for node in self._all_nodes if node.op == "Const")
         # One that is a single value throughout, such as zeros, has no content.
         return any(
             one.tensor_content
@@ -115,7 +122,22 @@ class StepGraph:
         return [self._functions[name] for name in names if name in self._functions]
 
     def _operations(self, nodes: Iterable[Any]) -> dict[Hashable, Operation]:
-        return {node.name: self._operation(node) for node in nodes}
+        """An optimizer passes all gradients through one `IdentityN`, in the weights' order."""
+        passed = {node.name: _inputs(node) for node in nodes if node.op == "IdentityN"}
+
+        def origin(operand: tuple[Any, Any]) -> tuple[Any, Any]:
+            name, output = operand
+            return (
+                origin(passed[name][int(output.rpartition(":")[2] or 0)])
+                if name in passed
+                else operand
+            )
+
+        operations = {node.name: self._operation(node) for node in nodes}
+        return {
+            name: one._replace(inputs=list(map(origin, one.inputs)))
+            for name, one in operations.items()
+        }
 
     def _operation(self, node: Any) -> Operation:
         if node.op.startswith("Collective"):  # Its other operands count the process's calls.

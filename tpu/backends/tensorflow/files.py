@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+import numpy as np
 import tensorflow as tf
 
 from budget.store import checksums
@@ -25,7 +26,10 @@ def checksum_of(graph: DatasetGraph) -> str | None:
     if not any(node.op.startswith(_READERS) for node in nodes):
         return None
     constants = (node.attr["value"].tensor for node in nodes if node.op == "Const")
-    texts = (tf.make_ndarray(one).flat for one in constants if one.dtype == tf.string)
+    serialized = (one.SerializeToString() for one in constants if one.dtype == tf.string)
+    texts = (
+        np.array(tf.io.parse_tensor(one, tf.string).numpy(), object).flat for one in serialized
+    )
     names = sorted({name for text in texts for name in text if 0 < len(name) < _LONGEST_PATH})
     remote = _some([name for name in names if name.startswith(_BUCKETS)], _MOST_FILES_IN_A_BUCKET)
     local = list(filter(_is_a_file, _some(names, _MOST_LOCAL_FILES)))

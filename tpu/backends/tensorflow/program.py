@@ -95,9 +95,10 @@ class Program:
     def inspect_data(self) -> None:
         """Looks at the data once it is open, and refuses a form that cannot work on it."""
         name = self.form if self._asked == "auto" else self._asked
-        wants_a_look = name in (None, *forms.BLOCK_FORMS) or self._source.hides_its_data
-        if self._replicas.is_local and wants_a_look:
+        if self._replicas.is_local and name in (None, *forms.BLOCK_FORMS):
             self._take_sample()
+        elif self._source.hides_its_data:
+            self._source.sample(most=1)
         if self._asked != "auto" and (reason := self._why_not(self._asked)):
             raise UsageError(f"loop_form={self._asked} cannot serve: {reason}. Use auto or graph.")
         if self.form and (name != self.form or self._why_not(self.form)):

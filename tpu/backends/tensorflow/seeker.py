@@ -19,7 +19,7 @@ from tpu.backends.tensorflow.program import Program
 from tpu.backends.tensorflow.replicas import Replicas
 from tpu.backends.tensorflow.source import Source
 from tpu.data.place import OTHER_PIPELINE, Place, ends_too_soon
-from tpu.data.stream import OTHER_BATCHES
+from tpu.data.stream import other_batch
 
 # A replay reports, and can be stopped, about this often.
 _REPLAY_SECS = 0.25
@@ -86,9 +86,9 @@ class Seeker:
         if not source.data.is_native:
             return source.data.setting(done, is_open=self._has_arrived)
         if source.hides_its_data and not (self._has_arrived or source.first_mark):
-            source.sample()
+            source.sample(most=1)
         first = Checksum(
-            source.first_mark, OTHER_BATCHES, f"{place.origin} {source.pipeline.fingerprint}"
+            source.first_mark, other_batch(0), f"{place.origin} {source.pipeline.fingerprint}"
         )
         return {**source.pipeline.setting(), "a batch": first}
 

@@ -177,10 +177,10 @@ class Source:
             cursor.close()
         return cursor
 
-    def sample(self) -> Sample:
+    def sample(self, most: int = _SAMPLE_BATCHES) -> Sample:
         """Looks at the first few batches. Only before training, and without replicas."""
         self._pass = cursor = Cursor(self.first_pass)
-        sample = self._read_ahead(cursor)
+        sample = self._read_ahead(cursor, most)
         if self.hides_its_data and sample.batches:
             leaves = tf.nest.flatten(sample.batches[0], expand_composites=True)
             arrays = (np.atleast_1d(leaf.numpy()) for leaf in leaves if leaf is not None)
@@ -194,11 +194,11 @@ class Source:
             self._held = sample.batches
         return sample
 
-    def _read_ahead(self, cursor: Cursor) -> Sample:
+    def _read_ahead(self, cursor: Cursor, most: int) -> Sample:
         batches: list[Any] = []
         held_bytes, began = 0, self._clock.now()
         while not batches or (
-            len(batches) < _SAMPLE_BATCHES
+            len(batches) < most
             and held_bytes * (1 + 1 / len(batches)) <= _SAMPLE_BYTES
             and self._clock.now() - began < _SAMPLE_SECS
         ):

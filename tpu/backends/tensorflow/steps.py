@@ -13,7 +13,6 @@ import tensorflow as tf
 
 from budget.overrides import overrides
 from tpu.backends.tensorflow.computation import READS, StepGraph
-from tpu.backends.tensorflow.dataset_graph import op_types_of
 from tpu.backends.tensorflow.replicas import Replicas
 from tpu.backends.tensorflow.returned import Returned
 from tpu.backends.tensorflow.xla_cache import stable_names
@@ -93,7 +92,7 @@ class Step:
     @functools.cached_property
     def op_types(self) -> set[str]:
         """The kinds of operation in the step."""
-        return set() if self.is_eager else op_types_of(self.run)
+        return set() if self.is_eager else self._graph.op_types
 
     @functools.cached_property
     def variables(self) -> list[tf.Variable]:
@@ -121,6 +120,10 @@ class Step:
         ]
 
     @functools.cached_property
+    def _graph(self) -> StepGraph:
+        return StepGraph(self.run, self.spec)
+
+    @functools.cached_property
     def computation(self) -> tuple[str | None, dict[int, Role]]:
         """The checksum of what it computes, its metrics aside, and each variable's role, by id."""
         if self.is_eager:
@@ -134,7 +137,7 @@ class Step:
         }
         left_out = self._inputs_for(state.metric_variables_of(self._model))
         left_out |= {names[id(one.handle)] for one in self.sums.values() if id(one.handle) in names}
-        computation = StepGraph(self.run, self.spec).computation(left_out, inputs)
+        computation = self._graph.computation(left_out, inputs)
         roles = computation.roles()
         return computation.checksum, {
             id(one): roles[name] for name, one in inputs.items() if name in roles
@@ -142,10 +145,10 @@ class Step:
 
     @functools.cached_property
     def holds_data(self) -> bool:
-        return not self.is_eager and StepGraph(self.run, self.spec).holds_data()
+        return not self.is_eager and self._graph.holds_data()
 
     def check_that_xla_drops(self) -> str | None:
-        return None if self.is_eager else StepGraph(self.run, self.spec).check_that_xla_drops()
+        return None if self.is_eager else self._graph.check_that_xla_drops()
 
     def _handles(self, variable: tf.Variable) -> list[int]:
         return [id(part.handle) for part in self._strategy.experimental_local_results(variable)]

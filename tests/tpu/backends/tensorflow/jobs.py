@@ -31,7 +31,7 @@ def runner_of(data, form="graph", resumes=False):
     return runner
 
 
-def bare_job(data, steps, form="graph"):
+def bare_job(data, steps, form="graph", caveats=()):
     """As `job`, in a fraction of the time: it has no engine, and so no rehearsal or export."""
     runner = runner_of(data, form, resumes=Path("runner.json").exists())
     with contextlib.closing(runner):
@@ -40,5 +40,5 @@ def bare_job(data, steps, form="graph"):
             loop = runner.train(left)
             assert not (loop.exhausted or loop.error)
         runner.save(".")
-    assert not runner.caveats()
+    assert runner.caveats() == list(caveats)
     return runner.model.seen

@@ -158,10 +158,19 @@ def test_a_dataset_that_was_looked_at_or_trained_on_before_resumes_exactly():
     assert bare_job(data, 40) == stream(twin, 40)
 
 
-@pytest.mark.parametrize("folder", ["layers=[64,64]", "ram://data/run"])
-def test_the_state_is_found_in_any_folder(folder, replayed):
-    job(files(), 17, model_dir=folder)
-    assert (job(files(), 30, model_dir=folder), replayed()) == (stream(files(), 30), 0)
+@pytest.mark.parametrize(
+    ("folder", "asked", "replay"),
+    [("layers=[64,64]", False, 0), ("ram://data/run", True, 0), ("ram://data/closed", False, 5)],
+)
+def test_the_state_is_its_owners_alone_and_goes_into_a_bucket_only_when_asked(
+    folder, asked, replay, replayed
+):
+    options = {"model_dir": folder, "records_in_bucket": asked}
+    job(files(), 17, **options)
+    assert (job(files(), 30, **options), replayed()) == (stream(files(), 30), replay)
+    stored = [name for *_, names in tf.io.gfile.walk(folder) for name in names]
+    assert ("iterator.index" in stored) == (not replay)
+    assert {path.stat().st_mode & 0o077 for path in Path().rglob("iterator.*")} <= {0}
 
 
 def test_a_damaged_state_is_not_used(replayed, caplog):
@@ -241,7 +250,7 @@ def test_a_random_layer_whose_seed_is_not_where_it_began_is_another_pipeline():
 @pytest.mark.parametrize("reshuffles", [False, True])
 def test_a_shuffle_that_validation_reads_too_is_named(reshuffles):
     data = Dataset.range(48).shuffle(48, seed=1, reshuffle_each_iteration=reshuffles)
-    task = tpu.Task(make_tape(), data.skip(8).shuffle(9, seed=2).batch(4), data.take(8).batch(4))
+    task = tpu.Task(make_tape(), data.shuffle(9, seed=2).batch(4), data.take(8).batch(4))
     caveats = TensorFlowRunner(task, "graph", Clock()).caveats()
     assert ["read one shuffle" in one for one in caveats] == [True] * reshuffles
 

@@ -18,6 +18,7 @@ from tests.tpu.backends.tensorflow.jobs import arrays, bare_job, job, runner_of
 from tests.tpu.helpers import fit, make_tape
 from tpu.backends.tensorflow import bookmark
 from tpu.backends.tensorflow.runner import TensorFlowRunner
+from tpu.data.place import OTHER_PIPELINE
 
 
 def with_a_bad_record(bad):
@@ -128,7 +129,7 @@ def test_a_bad_record_met_by_a_look_ahead_is_trained_on_once_it_is_mended():
     runner.save(".")
     assert isinstance(runner.train(1).error, tf.errors.InvalidArgumentError)
     runner.close()
-    assert bare_job(lines(3), 5) == [(n, 1) for n in range(5)]
+    assert bare_job(lines(3), 5, caveats=[OTHER_PIPELINE]) == [(n, 1) for n in range(5)]
 
 
 def test_a_save_does_not_wait_for_a_thread_that_reads_ahead_and_is_blocked(gate, monkeypatch):
@@ -138,7 +139,8 @@ def test_a_save_does_not_wait_for_a_thread_that_reads_ahead_and_is_blocked(gate,
             signal.raise_signal(signal.SIGTERM)
 
     monkeypatch.setattr(bookmark, "WAIT_SECS", 0.05)
-    job(gate.data().prefetch(9), 50, hooks=[Stop()], steps_per_loop=3)
+    with pytest.raises(budget.Stopped):
+        job(gate.data().prefetch(9), 50, hooks=[Stop()], steps_per_loop=3)
     assert summary()["saved_step"] == 3
     gate.opened.set()
     assert job(gate.data().prefetch(9), 10) == [(n, 1) for n in range(10)]

@@ -109,9 +109,9 @@ def test_a_custom_steps_logs_may_be_nested_renamed_and_without_a_plain_loss():
 
     model = Custom()
     model.compile(metrics=["accuracy"])
-    result = fit(model, NUMBERS, steps_per_loop=3, max_steps=9)
-    assert column("run/loops.csv", "mean", float) == [4, 16]
-    assert result.stop_reason == "non_finite"
+    with pytest.raises(budget.DivergedError, match="stayed not finite between steps 3 and 11"):
+        fit(model, NUMBERS, steps_per_loop=3, max_steps=11)
+    assert column("run/loops.csv", "mean", float)[:2] == [4, 16]
 
 
 @pytest.mark.parametrize(
