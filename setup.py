@@ -26,13 +26,14 @@ setup(
         # An extra, because the client pins an old google-api-python-client.
         "cloud": ["cloud-tpu-client==0.10"],
         "test": [
-            *("jax", "pyte", "pytest>=8", "pytest-xdist"),
+            *("jax", "scipy", "pyte", "pytest>=8", "pytest-xdist"),
             # Emulators of S3 and Cloud Storage, and their clients.
             *("moto[s3]", "flask", "flask-cors", "s3fs", "gcp-storage-emulator", "gcsfs"),
         ],
-        "jax": ["jax>=0.10", "orbax-checkpoint>=0.12"],
+        # Keras on JAX imports SciPy, which JAX has not brought along since 0.12.
+        "jax": ["jax>=0.10", "orbax-checkpoint>=0.12", "scipy"],
         "cuda": ["tensorflow[and-cuda]"],
-        "jax-cuda": ["jax[cuda12]>=0.10", "orbax-checkpoint>=0.12"],
+        "jax-cuda": ["jax[cuda12]>=0.10", "orbax-checkpoint>=0.12", "scipy"],
         "gcs": ["gcsfs"],
         "s3": ["s3fs"],
         "lint": ["import-linter>=2.16", "mypy", "ruff"],

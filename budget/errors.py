@@ -10,8 +10,8 @@ _EXTRAS = {
     "cloud": "cloud-tpu-client==0.10",
     "cuda": "'tensorflow[and-cuda]'",
     "gcs": "gcsfs",
-    "jax": "jax orbax-checkpoint",
-    "jax-cuda": "'jax[cuda12]' orbax-checkpoint",
+    "jax": "jax orbax-checkpoint scipy",
+    "jax-cuda": "'jax[cuda12]' orbax-checkpoint scipy",
     "s3": "s3fs",
 }
 

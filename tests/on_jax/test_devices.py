@@ -6,7 +6,7 @@ import jax
 import keras
 import numpy as np
 import pytest
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 import budget
 import tpu
@@ -97,7 +97,7 @@ def test_both_tasks_lower_for_a_tpu(make_task, chips):
     batch, trainee = feed.head(threading.Event()), KerasTrainee(task, None, "none")
     feed.close()
     entries = trainee.build(jax.eval_shape(looked_up, batch, feed.arrays))
-    devices = Devices(AbstractMesh((chips,), ("batch",)))
+    devices = Devices(AbstractMesh((chips,), ("batch",), (AxisType.Auto,)))
     leaves = [
         jax.ShapeDtypeStruct(one.shape, one.dtype, sharding=devices.replicated)
         for one in trainee.read()

@@ -84,7 +84,13 @@ def test_a_metric_may_be_added_in_the_middle_of_an_epoch():
     assert column("run/loops.csv", "loss", float)[-1] == 2
 
 
-def test_tied_flax_variables_are_refused():
+@pytest.fixture
+def nnx():
+    """Flax uses private parts of JAX, so for a while after each new JAX it cannot be imported."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+def test_tied_flax_variables_are_refused(nnx):
     nnx = pytest.importorskip("flax.nnx")
     layer = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
     with pytest.raises(budget.UsageError, match="0/bias and layers/1/bias are one variable"):
@@ -202,7 +208,7 @@ def test_a_shape_that_is_new_just_before_the_deadline_is_left_to_the_next_job(co
     assert (result.stop_reason, result.saved_step) == ("time_budget", 19)
 
 
-def test_a_second_job_compiles_nothing_and_the_flax_example_learns():
+def test_a_second_job_compiles_nothing_and_the_flax_example_learns(nnx):
     example = [ROOT / "examples/flax_nnx.py", "--time_budget=1h", "--model_dir=run"]
     assert len(example[0].read_text().splitlines()) < 50
     programs = []

@@ -45,7 +45,7 @@ def _parts_by_path(model: keras.Model, kind: type) -> dict[str, Any]:
 
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
-    """Those that the model holds directly, in the order that checkpoints of release 1 rely on."""
+    """Those that the model holds directly, in the order that checkpoints of format 1 rely on."""
     found = [model.optimizer]
     for _, value in sorted(vars(model).items()):
         found += value if isinstance(value, list | tuple) else [value]

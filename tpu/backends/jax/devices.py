@@ -12,7 +12,7 @@ import jax
 import keras
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from budget.errors import UsageError
 
@@ -33,7 +33,9 @@ class Devices:
 
     @classmethod
     def all(cls) -> Devices:
-        return cls(Mesh(np.array(jax.devices()), (_AXIS,))) if jax.device_count() > 1 else cls()
+        return (
+            cls(_automatic(np.array(jax.devices()), (_AXIS,))) if jax.device_count() > 1 else cls()
+        )
 
     @classmethod
     def of_the_user(cls, leaves: Iterable[Any]) -> Devices | None:
@@ -45,8 +47,7 @@ class Devices:
         if not named:
             return None
         mesh, taken = named[0].mesh, set(jax.tree.leaves([tuple(one.spec) for one in named]))
-        # With automatic axes, which `jax.make_mesh` does not give: XLA places all that is left.
-        automatic = Mesh(mesh.devices, mesh.axis_names)
+        automatic = _automatic(mesh.devices, mesh.axis_names)
         return cls(automatic, min(mesh.axis_names, key=taken.__contains__))
 
     @property
@@ -114,6 +115,11 @@ class Devices:
         # As bits, since JAX would round them to float32.
         bits = multihost_utils.process_allgather(np.array(values, np.float64).view(np.uint32))
         return np.ascontiguousarray(bits).view(np.float64).min(axis=0).tolist()
+
+
+def _automatic(devices: np.ndarray, names: Sequence[str]) -> Mesh:
+    """With automatic axes, which `jax.make_mesh` does not give: XLA places all that is left."""
+    return Mesh(devices, names, (AxisType.Auto,) * len(names))
 
 
 def is_spread(leaf: jax.Array) -> bool:
