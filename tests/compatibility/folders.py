@@ -13,6 +13,7 @@ Each job function runs one job in `run/`, and returns its result and the numbers
 
 import contextlib
 import dataclasses
+import functools
 import shutil
 import signal
 import tempfile
@@ -73,9 +74,11 @@ def unpack(name):
     return summary()
 
 
+@functools.cache
 def unbroken(job):
-    outcome = job()
-    Path("run").rename("unbroken")
+    """Its result, its numbers and its validation losses."""
+    outcome = *job(), column("run/evals.csv", "val_loss", float)
+    shutil.rmtree("run")
     return outcome
 
 
@@ -94,16 +97,14 @@ def assert_log_goes_on(log, name, saved_step):
 
 
 def assert_ends_as_an_unbroken_run(name, job):
-    expected, expected_numbers = unbroken(job)
+    expected, expected_numbers, losses = unbroken(job)
     before = unpack(name)
     result, numbers = job()
 
     assert (result.finished, result.stop_reason) == (True, expected.stop_reason)
     assert (result.step, result.epoch) == (expected.step, expected.epoch)
     assert_same_numbers(numbers, expected_numbers)
-    assert column("run/evals.csv", "val_loss", float) == pytest.approx(
-        column("unbroken/evals.csv", "val_loss", float), abs=ROUNDING
-    )
+    assert column("run/evals.csv", "val_loss", float) == pytest.approx(losses, abs=ROUNDING)
     assert (result.best or {}).get("step") == (expected.best or {}).get("step")
     assert [change for change in result.changes if "version has changed" not in change] == []
 

@@ -198,7 +198,7 @@ _IN_BOTH_FORMATS = {
     "own_runner": Run(own_runner, killed_at=35),
 }
 UNFINISHED = {
-    **{f"format_{n}/{name}": run for n in (1, 2) for name, run in _IN_BOTH_FORMATS.items()},
+    **{f"format_{n}/{name}": run for name, run in _IN_BOTH_FORMATS.items() for n in (1, 2)},
     "format_2/arrays": Run(arrays, terminated_at=14),
     "format_2/keep_best": Run(keep_best, killed_at=20),
     "format_2/frozen": Run(frozen, killed_at=15),

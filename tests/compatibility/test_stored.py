@@ -43,7 +43,7 @@ def test_a_killed_jobs_time_stays_spent(folder):
 
 @in_each_format
 def test_a_finished_run_has_nothing_to_do_and_hands_back_its_summary_and_weights(folder, caplog):
-    _, expected_numbers = unbroken(stored.averaged)
+    _, expected_numbers, _ = unbroken(stored.averaged)
     before, files = unpack(f"{folder}/finished"), contents()
     result, numbers = stored.averaged()
     assert "Nothing to do" in caplog.text

@@ -91,7 +91,6 @@ def nnx():
 
 
 def test_tied_flax_variables_are_refused(nnx):
-    nnx = pytest.importorskip("flax.nnx")
     layer = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
     with pytest.raises(budget.UsageError, match="0/bias and layers/1/bias are one variable"):
         fit(tpu.JaxModel(nnx.Sequential(layer, layer), print), max_steps=1)

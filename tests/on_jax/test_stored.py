@@ -18,7 +18,7 @@ def test_a_stored_run_ends_as_an_unbroken_one_and_its_records_go_on(name):
 
 
 def test_a_finished_run_hands_back_its_metrics_and_weights():
-    _, expected = unbroken(stored.evaluated)
+    _, expected, _ = unbroken(stored.evaluated)
     before, files = unpack("format_2/jax_finished"), contents()
     result, numbers = stored.evaluated()
     assert (result.metrics, contents()) == (before["metrics"], files)
