@@ -196,8 +196,8 @@ class Runner(abc.ABC):
 
         A resume names each that differs from the last job's, and a finished run is refused. None
         stands for one not known. Scores are never compared across a change of a setting whose name
-        begins with `validation`, nor losses across one of `loss`. It is asked after `restore` and
-        `seek` and, if any value is a `Checksum`, again at each evaluation and save.
+        begins with `validation`, nor losses across one that ends with `loss`. It is asked after
+        `restore` and `seek` and, if any value is a `Checksum`, again at each evaluation and save.
         """
         return {}
 

@@ -57,3 +57,22 @@ def assert_right_or_refused(make, is_named, beta, is_refused):
         assert contents() == before
     else:
         np.testing.assert_allclose(job(make, "ba", is_named, 8, beta)[1], expected, atol=1e-6)
+
+
+def assert_branches_of_one_input_are_not_swapped():
+    """Only their activations tell them apart, and the loss changes in the same job."""
+
+    def job(order, loss, last):
+        keras.utils.set_random_seed(0)
+        given = keras.Input((4,))
+        branches = [keras.layers.Dense(3, one)(given) for one in ("relu", "tanh")][::order]
+        model = keras.Model(given, keras.layers.Dense(1)(keras.layers.Add()(branches)))
+        model.compile("sgd", loss)
+        tpu.fit(
+            model, (X["a"], Y), max_steps=last, loop_form="graph", export="none", model_dir="run"
+        )
+
+    job(1, "mse", 2)
+    with pytest.raises(budget.UsageError, match="not certain"):
+        job(-1, "mae", 3)
+    job(1, "mae", 3)

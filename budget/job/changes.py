@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from budget.errors import UsageError
 from budget.job.course import Course
 from budget.job.device import Device
+from budget.job.evaluator import Evaluator
 from budget.log import logger
 from budget.overrides import overrides
 from budget.runner import Checksum, Runner
@@ -21,6 +23,8 @@ from budget.text import printable
 _OF_ONE_JOB = ("model_dir", "deadline")
 # Format 2 knew a function by a checksum of its bytecode, which nothing can be compared with now.
 _OF_BYTECODE = re.compile(r"(?<![\w>])(?!items )[A-Za-z_<][\w>]* #[0-9a-f]{8}")
+# Another machine or precision may move a score by this share.
+_SCORE_TOLERANCE = 0.05
 _NO_SEEK = (
     "The runner has no seek(), so after a resume its data may not be where it was. Give it one, "
     "which does nothing if restore() brings the data back."
@@ -37,6 +41,7 @@ class Changes:
 
     course: Course
     device: Device
+    evaluator: Evaluator
 
     def __post_init__(self) -> None:
         self.found: dict[str, str] = {}
@@ -76,15 +81,40 @@ class Changes:
             self.course.note_change(sentence)
 
     def compare_again(self) -> None:
-        if self._checksums:
-            self._compare_checksums(self.device.settings())
+        """Data that is drawn anew for each pass is no other data, and a second pass shows that."""
+        if not self._checksums:
+            return
+        if self.device.agree(
+            changed=_is_of_validation(self._differing(self.device.settings()))
+        ).changed:
+            self._evaluate()
+        self._compare_checksums(self.device.settings())
+
+    def compare_scores(self) -> None:
+        """For a finished run. An evaluation shows what no setting does, such as another metric."""
+        now = self.course.position
+        has_scores = self.device.runner.has_validation and now.val_metrics
+        if self.device.agree(changed=self._is_another_run).changed:
+            return
+        if not (self._checksums and has_scores and (scores := self._evaluate())):
+            return
+        self.compare_again()
+        name = next((n for n, x in scores.items() if _is_far(x, now.val_metrics.get(n, x))), None)
+        differs = self.device.agree(changed=bool(name) and now.scored_as_saved).changed
+        # An evaluation that is random says nothing.
+        if differs and self._evaluate() == scores and name and not self._is_another_run:
+            self.found["score"] = printable(
+                f"Its weights scored {name}={now.val_metrics[name]:.4g}, and now score "
+                f"{scores[name]:.4g}."
+            )
 
     @property
-    def awaits_an_evaluation(self) -> bool:
-        """Whether only a pass over the validation data can show that it is the same."""
-        stored = self.course.position.checksums
-        unknown = [name for name, one in self._checksums.items() if one.value is None]
-        return any(name.startswith("validation") and name in stored for name in unknown)
+    def _is_another_run(self) -> bool:
+        return bool(self.found.keys() - set(self.device.runner.machine_settings))
+
+    def _evaluate(self) -> dict[str, float] | None:
+        fits = self.evaluator.fits(before_save=True)
+        return self.evaluator.run(before_save=True) if fits else None
 
     def refuse_another_run(self, folder: str) -> None:
         """For a run that has reached its end. Its result would pass for that of these settings."""
@@ -118,27 +148,40 @@ class Changes:
                 )
 
     def _compare_checksums(self, given: Mapping[str, Any]) -> None:
-        """Other workers may read other files than the chief, whose checksums are stored."""
         self._checksums = {name: one for name, one in given.items() if isinstance(one, Checksum)}
-        before = self.course.position.checksums
-        now = {name: [one.given, one.value] for name, one in self._checksums.items() if one.value}
-        self._note(
-            {
-                name: printable(self._checksums[name].change)
-                for name, old, new in _differences(before, now)
-                if old[0] == new[0] and self.device.runner.is_chief
-            }
-        )
-        self.course.move(checksums={**before, **now})
+        self._note(self._differing(given))
+        known = {name: [one.given, one.value] for name, one in self._checksums.items() if one.value}
+        self.course.move(checksums={**self.course.position.checksums, **known})
+
+    def _differing(self, given: Mapping[str, Any]) -> dict[str, str]:
+        """Other workers may read other files than the chief, whose checksums are stored."""
+        stored = self.course.position.checksums if self.device.runner.is_chief else {}
+        return {
+            name: printable(one.change)
+            for name, (was_given, value) in stored.items()
+            if isinstance(one := given.get(name), Checksum)
+            and one.given == was_given
+            and one.value not in (None, value)
+        }
 
     def _note(self, found: dict[str, str]) -> None:
         self.found |= found
-        now, of_validation = self.course.position, any(n.startswith("validation") for n in found)
+        now, of_loss = self.course.position, any(name.endswith("loss") for name in found)
+        agreed = self.device.agree(changed=_is_of_validation(found), in_doubt=of_loss)
         self.course.move(
-            validation_changes=now.validation_changes
-            + self.device.agree(changed=of_validation).changed,
-            loss_changes=now.loss_changes + ("loss" in found),
+            validation_changes=now.validation_changes + agreed.changed,
+            loss_changes=now.loss_changes + agreed.in_doubt,
         )
+
+
+def _is_of_validation(names: Iterable[str]) -> bool:
+    return any(name.startswith("validation") for name in names)
+
+
+def _is_far(new: float, old: float) -> bool:
+    return math.isfinite(new - old) and not math.isclose(
+        new, old, rel_tol=_SCORE_TOLERANCE, abs_tol=1e-4
+    )
 
 
 def _length(stage: Stage) -> str:

@@ -50,10 +50,12 @@ class Close:
             return stop
         self._has_no_end = self.device.agree(has_no_end=not course.has_an_end).has_no_end
         self._is_evaluated = course.position.evaluated_step == course.position.step
+        may_be_touched = self._is_evaluated and bool(course.hooks)  # Around that evaluation.
         if self.exit_status(stop) == 0:
             stop = self._judge_last_step() or stop
-        if self.device.finalize():
+        if is_finalized := self.device.finalize():
             self._is_evaluated = False
+        course.move(scored_as_saved=not (is_finalized or may_be_touched))
         if not (self._is_evaluated or stop.is_signal):
             stop = self._evaluate() or stop
         self._checksum = self.device.checksum() if course.hooks else None
@@ -79,6 +81,7 @@ class Close:
         has_changed = bool(course.hooks) and self.device.checksum() != self._checksum
         if self.device.agree(changed=has_changed).changed:
             self._is_evaluated = False
+            course.move(scored_as_saved=False)
             if not stop.is_signal:
                 self._evaluate(with_hooks=False)
         is_stale = self.device.runner.has_validation and not self._is_evaluated

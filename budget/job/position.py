@@ -11,7 +11,7 @@ from typing import Any
 from budget.progress import Progress
 
 # The closing evaluation comes after the checkpoint, and may change these. The summary keeps them.
-FOUND_AT_THE_CLOSE = ("checksums", "validation_changes")
+FOUND_AT_THE_CLOSE = ("checksums", "validation_changes", "loss_changes", "scored_as_saved")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,6 +35,7 @@ class Position:
         extended_total, extension_secs: A `total_time_budget` as it was given, and what
             `step-budget-control` has added to it.
         settings, checksums: What the run is, as of the last job. See `Changes`.
+        scored_as_saved: Whether the last job's final metrics are of its checkpoint's weights.
         exact: None for a run that began before this was recorded, until `changes` has a line.
     """
 
@@ -69,6 +70,7 @@ class Position:
     extension_secs: float = 0.0
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
     checksums: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    scored_as_saved: bool = dataclasses.field(default=False, compare=False)
     exact: bool | None = dataclasses.field(default=None, compare=False)
     changes: Sequence[str] = dataclasses.field(default=(), compare=False)
     validation_steps: int | None = dataclasses.field(default=None, compare=False)

@@ -7,6 +7,8 @@ import dataclasses
 from budget.job.device import Device
 from budget.job.journal import Journal
 from budget.job.staging import Staging
+from budget.overrides import overrides
+from budget.runner import Runner
 from budget.store.best import Best, BestFolder
 from budget.store.exports import Exports
 from budget.store.files import Location
@@ -65,7 +67,7 @@ class Publisher:
         if self.device.runner.is_chief:
             with self.staging.writing("write to"):
                 self.folder.best.settle()
-                if self._names:
+                if overrides(self.device.runner, Runner, "export"):
                     self.folder.exports.begin()
 
     def rehearse(self, *, with_best: bool) -> None:

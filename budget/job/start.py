@@ -112,9 +112,7 @@ class Start:
         """For a run that has reached its end. It refuses one that is not the run asked for."""
         if history.closed:
             self.deadline.lift(Stop.TOTAL_TIME_BUDGET)  # It is spent, and the result is still owed.
-            if self.device.agree(in_doubt=self.changes.awaits_an_evaluation).in_doubt:
-                self.evaluator.run(before_save=False)
-                self.changes.compare_again()
+            self.changes.compare_scores()
         self.changes.refuse_another_run(self.folder.root.url)
         lacks_metrics = self.device.runner.has_validation and not self.course.position.val_metrics
         return history.closed and not lacks_metrics and self.loader.load_export()

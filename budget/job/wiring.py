@@ -88,7 +88,8 @@ def wire(
     watch = Watch(clock, inbox, deadline, runner.interrupt, config.stall_timeout)
     device = Device(runner, clock, ledger, watch)
     course = Course(engine, config, stages, hooks, agenda, horizon, device, inbox, ledger)
-    changes = Changes(course, device)
+    evaluator = Evaluator(config, course, device, inbox, deadline, clock)
+    changes = Changes(course, device, evaluator)
     pacer = Pacer(config, device, inbox, deadline, ledger)
     console = Console(root.url, host.command, is_named=config.model_dir is not None)
     shown = console if runner.is_chief else None
@@ -107,7 +108,6 @@ def wire(
         clock,
         takes_records=bool(config.records_in_bucket),
     )
-    evaluator = Evaluator(config, course, device, inbox, deadline, clock)
     scores = Scores(config, course, changes, publisher, journal, device)
     replay = Replay(config.data_resume, course, device, inbox, deadline, clock)
 

@@ -147,3 +147,15 @@ def test_class_weights_are_refused_where_nothing_says_what_the_last_axis_is():
     model.compile("sgd", "mse")
     with pytest.raises(budget.UsageError, match="Give sample weights"):
         fit(model, (X[:16], Y[:128].reshape(16, 8)), class_weight={1: 2.0}, max_epochs=1)
+
+
+def test_an_optional_input_reaches_the_model_as_none():
+    class Optional(keras.Sequential):
+        def __call__(self, x, **options):
+            seen.append(x["mask"])
+            return super().__call__(x["a"], **options)
+
+    seen, model = [], Optional([keras.Input((6,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    fit(model, ({"a": X, "mask": None}, Y), validation_split=0.1, max_steps=1, export="none")
+    assert seen and not any(seen)

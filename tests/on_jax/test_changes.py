@@ -295,3 +295,45 @@ def test_callbacks_forget_the_scores_of_another_validation_set():
 def test_a_callback_that_would_write_one_of_the_runs_files_is_refused(callback):
     with pytest.raises(budget.UsageError, match="and so does the run itself"):
         fit(regression(), max_steps=1, callbacks=[callback])
+
+
+def test_branches_of_one_input_are_not_swapped():
+    towers.assert_branches_of_one_input_are_not_swapped()
+
+
+def test_scores_of_two_loss_functions_are_never_compared():
+    options = {"validation": (X, Y), "keep_best": "val_loss", "loop_form": "xla"}
+    fit(deep(lambda *given: squared(*given) / 100), max_epochs=1, **options)
+    assert fit(deep(), max_epochs=2, **options).best["step"] == 40
+
+
+def test_a_finished_run_whose_weights_now_score_otherwise_is_refused():
+    def job(scale):
+        model = tpu.JaxModel(1.0, lambda w, batch: (w, {}), lambda w, batch: {"size": scale * w})
+        return fit(model, validation=(X, Y), max_steps=1)
+
+    assert job(1) == job(1.01)
+    with pytest.raises(budget.UsageError, match="scored val_size=1, and now score 2"):
+        job(2)
+
+
+class InShards:
+    def __iter__(self):
+        for _ in range(4):
+            yield from ((np.full(2, number),) for number in np.random.randint(1 << 30, size=3))
+
+
+class Augmenting(Indexed):
+    def __getitem__(self, index):
+        return (np.full(2, np.random.randint(1 << 30)),)
+
+
+@pytest.mark.parametrize("make", [InShards, lambda: Augmenting(range(12))])
+def test_a_loader_never_gets_the_same_numbers_twice_and_a_resume_gets_them_again(make):
+    expected = None
+    for folder, last in [("unbroken", 30), ("run", 17), ("run", 30), ("run", 30)]:
+        keras.utils.set_random_seed(0)
+        result = fit(tape := make_tape(), make(), max_steps=last, loop_form="xla", model_dir=folder)
+        expected = expected or seen_by(tape)
+        assert (result.exact, seen_by(tape)) == (True, expected[:last])
+    assert len({*expected, np.random.randint(1 << 30)}) == 31

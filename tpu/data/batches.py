@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -13,6 +13,23 @@ from budget.errors import UsageError
 from tpu.data.sparse import SparseRows
 
 _SCALARS = (str, bytes, int, float, np.generic)
+
+
+class _Absent(NamedTuple):
+    """Stands for an optional input that is None. No tree has a leaf here."""
+
+
+def with_nones(batch: Any) -> Any:
+    """The batch as the step is to get it."""
+    if isinstance(batch, _Absent):
+        return None
+    if type(batch) is dict:
+        return {key: with_nones(part) for key, part in batch.items()}
+    return (
+        getattr(batch, "_make", tuple)(map(with_nones, batch))
+        if isinstance(batch, tuple)
+        else batch
+    )
 
 
 class Rules:
@@ -48,6 +65,8 @@ class Rules:
 
 
 def _nest(name: str, part: Any) -> Any:
+    if part is None or isinstance(part, _Absent):
+        return _Absent()
     if isinstance(part, Mapping) and not hasattr(part, "shape"):
         return {key: _nest(name, value) for key, value in part.items()}
     if isinstance(part, tuple | list) and not lists_examples(part):

@@ -65,6 +65,8 @@ class ClassWeights:
         with contextlib.suppress(AttributeError, ValueError):  # It is not built from an `Input`.
             [output] = self.model.outputs
             return len(output.shape) == len(y.shape)
+        if keras.backend.is_float_dtype(y.dtype) and "binary" not in loss.lower():
+            return True
         raise _no_labels(
             f"a loss whose name says whether labels of the shape {tuple(y.shape)} are one-hot, "
             f"got {loss!r}"

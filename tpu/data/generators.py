@@ -1,14 +1,16 @@
 """Gives a loader its own copy of the process's random generators: Python's, NumPy's and torch's.
 
-A loader shuffles and augments with them, and so do the validation set's loader and a user's hooks,
+A loader shuffles and augments with them, and so does the validation set's loader,
 at moments that depend on the clock. With a copy, its order follows from where it began alone.
 """
 
 from __future__ import annotations
 
+import functools
 import random
 import sys
 import threading
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -56,15 +58,15 @@ def _generators() -> dict[str, _Generator]:
 
 
 class OwnGenerators:
-    """The copy is made at once. With `repeats`, every pass of every job begins from one seed."""
+    """The copy is made at once. With `repeats`, every pass of every job begins from one seed.
+
+    A pass's first read shows which generators the loader draws from. Others cost nothing after it.
+    """
 
     def __init__(self, *, repeats: bool) -> None:
-        self._generators, self._repeats = _generators(), repeats
+        self._generators, self.repeats = _generators(), repeats
         with _STANDING_IN:
-            usual = {name: one.get() for name, one in self._generators.items()}
-            for generator in self._generators.values() if repeats else ():
-                generator.seed(0)
-            self._first = self._swap(usual)
+            self._first = {name: one.get() for name, one in self._generators.items()}
         self._states = dict(self._first)
         self._used: set[str] = set()
 
@@ -78,34 +80,42 @@ class OwnGenerators:
         if differs := any(self._first[name] != state for name, state in known.items()):
             self._first |= known
             self._states = dict(self._first)
-        self._used |= known.keys()
         return differs
 
     def lent_to(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """One pass, which must not have begun. It pays only for as long as it goes on drawing."""
-        if self._repeats:
-            self._states = dict(self._first)
-        drawing = list(self._states)
-        while drawing:
-            with _STANDING_IN:
-                batch, drawing = self._next(batches, drawing)
-            if batch is _END:
-                return
+        """One pass, which must not have begun."""
+        read = functools.partial(next, batches, _END)
+        batch = self.call(read, seed=0 if self.repeats else None, is_first=True)
+        while batch is not _END:
             yield batch
-        yield from batches
+            batch = self.call(read)
 
-    def _next(self, batches: Iterator[Any], names: list[str]) -> tuple[Any, list[str]]:
-        usual, before = self._swap({name: self._states[name] for name in names}), dict(self._states)
-        try:
-            batch = next(batches, _END)
-        finally:
-            self._states |= self._swap(usual)
-        drawn = [name for name in names if self._states[name] != before[name]]
-        self._used.update(drawn)
-        return batch, drawn
-
-    def _swap(self, states: States) -> dict[str, Any]:
-        replaced = {name: self._generators[name].get() for name in states}
-        for name, state in states.items():
-            self._generators[name].set(state)
-        return replaced
+    def call(
+        self, read: Callable[[], Any], *, seed: int | None = None, is_first: bool = False
+    ) -> Any:
+        """With a `seed`, what it draws follows from that. If it `repeats`, later calls go on so."""
+        lent = {
+            name: one for name, one in self._generators.items() if is_first or name in self._used
+        }
+        if not lent:
+            return read()
+        with _STANDING_IN:
+            usual = {name: one.get() for name, one in lent.items()}
+            for name, generator in lent.items():
+                if seed is None:
+                    generator.set(self._states[name])
+                else:
+                    generator.seed(seed)
+            before = {name: one.get() for name, one in lent.items() if is_first}
+            try:
+                return read()
+            finally:
+                for name, generator in lent.items():
+                    after = generator.get()
+                    generator.set(usual[name])
+                    if seed is None or self.repeats:
+                        self._states[name] = after
+                    if before.get(name, after) != after and name not in self._used:
+                        self._used.add(name)
+                        if not self.repeats:  # Or the process would draw the copy's numbers again.
+                            generator.seed(zlib.crc32(repr(after).encode()))

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import zlib
 from collections.abc import Iterable, Iterator
 from concurrent import futures
 from typing import Any
@@ -52,21 +53,21 @@ class PyDatasetReader:
         return [self.rules.batch(self._name, self._dataset[index]) for index in indices]
 
     def read(self, order: Order, epoch: int, first: int) -> Iterator[Any]:
-        return self.generators.lent_to(self._read(order, epoch, first))
-
-    def begin_from(self, states: States) -> None:
-        self.generators.set_state(states)
-
-    def _read(self, order: Order, epoch: int, first: int) -> Iterator[Any]:
-        self._reach(epoch)
+        repeats = self.generators.repeats
+        self.generators.call(lambda: self._reach(epoch), seed=0 if repeats else None, is_first=True)
         if self._count is None:
             start = epoch * (self.length or 0)
             indices: Iterable[int] = itertools.count(start + first)
             indices = itertools.islice(indices, self.length and self.length - first)
         else:
             indices = order.of(epoch, self._count)[first:].tolist()
-        for batch in self._load(indices, np.random.SeedSequence([order.seed or 0, epoch])):
+        for batch in self._load(
+            indices, np.random.SeedSequence([order.seed or 0, 0 if repeats else epoch])
+        ):
             yield self.rules.batch(self._name, batch)
+
+    def begin_from(self, states: States) -> None:
+        self.generators.set_state(states)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
@@ -99,7 +100,10 @@ class PyDatasetReader:
         elif dataset.workers > 1:
             pool, load = futures.ThreadPoolExecutor(dataset.workers), dataset.__getitem__
         else:
-            yield from (dataset[index] for index in indices)
+            for count, index in enumerate(indices):  # A resume finds its draws from any batch on.
+                seed = zlib.crc32(repr((seeds.entropy, index)).encode())
+                load = functools.partial(dataset.__getitem__, index)
+                yield self.generators.call(load, seed=seed, is_first=not count)
             return
         self._pool = pool
         waiting: collections.deque[futures.Future[Any]] = collections.deque()

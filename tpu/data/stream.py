@@ -53,7 +53,8 @@ class Stream:
         caveats: Says so if the last batch before a checkpoint has come back with another mark.
     """
 
-    def __init__(self, reader: Reader, order: Order) -> None:
+    def __init__(self, reader: Reader, order: Order, *, takes_bookmarks: bool = True) -> None:
+        self._takes_bookmarks = takes_bookmarks
         self.reader = reader
         self.order = order
         self.caveats: list[str] = []
@@ -119,7 +120,10 @@ class Stream:
 
     @property
     def _is_replayed(self) -> bool:
-        return isinstance(self.reader, Iterated) and self.reader.bookmark is None
+        reader = self.reader
+        return isinstance(reader, Iterated) and not (
+            self._takes_bookmarks and reader.bookmark is not None
+        )
 
     def _read(self, number: int) -> Iterator[Any]:
         length = self.reader.length

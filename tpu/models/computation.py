@@ -5,11 +5,13 @@ from __future__ import annotations
 import collections
 import graphlib
 import hashlib
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 # A constant with this many values may be data that the step's code has captured.
 DATA_VALUES = 1024
+# Enough to get from a kernel past its bias and its activation.
+_NEXT_OPERATIONS = 3
 
 
 class Operation(NamedTuple):
@@ -29,15 +31,17 @@ class Operation(NamedTuple):
 
 
 class Role(NamedTuple):
-    """What a step does with a variable, as two checksums.
+    """What a step does with a variable, as checksums.
 
     Attributes:
         whole: Of all that it takes part in. It holds only while the step computes the same.
         first: Of the place where it first meets the batch. It outlasts another loss or optimizer.
+        next: Of the few operations that follow there. They tell apart branches from one input.
     """
 
     whole: str | None = None
     first: str | None = None
+    next: str | None = None
 
 
 class Computation:
@@ -59,8 +63,8 @@ class Computation:
             self._sums[key] = checksum(label, sorted(operands) if commutes else operands)
         self.checksum = checksum(sorted(self._sums[key] for key in results))
 
-    def roles(self) -> dict[Hashable, Role]:
-        """Those of the operations that have no operands, among them the variables."""
+    def roles(self, keys: Iterable[Hashable]) -> dict[Hashable, Role]:
+        """Those of the variables with these keys that take part."""
         depths: dict[Hashable, int] = {}  # Of all that follows from the batch.
         for key in self._order:
             operation = self._operations[key]
@@ -68,21 +72,35 @@ class Computation:
             if known or operation.is_data:
                 depths[key] = 1 + max(known, default=0)
 
-        uses = collections.defaultdict[Hashable, list[str]](list)
-        meetings = collections.defaultdict[Hashable, list[tuple[int, str]]](list)
-        roles = {}
+        users = collections.defaultdict[Hashable, list[tuple[Hashable, str]]](list)
+        wholes: dict[Hashable, str] = {}
+        meetings: dict[Hashable, tuple[int, str, Hashable]] = {}
         for key in reversed(self._order):
-            operation, own = self._operations[key], self._sums[key]
-            whole = checksum(own, sorted(uses.pop(key, [])))
-            first = min(meetings.pop(key, []), default=None)
-            if not operation.inputs:
-                roles[key] = Role(whole, first[1] if first else None)
+            operation = self._operations[key]
+            wholes[key] = checksum(self._sums[key], sorted(wholes[u] + at for u, at in users[key]))
+            found = [
+                (depths[user], self._sums[user] + at, user) if user in depths else meetings[user]
+                for user, at in users[key]
+                if user in depths or user in meetings
+            ]
+            if found and key not in depths:
+                meetings[key] = min(found, key=lambda meeting: meeting[:2])
             for index, (source, output) in enumerate(operation.inputs):
-                place = f"{output}>{'' if operation.commutes else index}"
-                uses[source].append(whole + place)
-                if meeting := (depths[key], own + place) if key in depths else first:
-                    meetings[source].append(meeting)
-        return roles
+                users[source].append((key, f"{output}>{'' if operation.commutes else index}"))
+
+        def after(key: Hashable, depth: int) -> list[str]:
+            near = [(user, at) for user, at in users[key] if depths[user] <= depth]
+            return sorted(checksum(self._sums[user], at, after(user, depth)) for user, at in near)
+
+        def role(key: Hashable) -> Role:
+            if key not in meetings:
+                return Role(wholes[key])
+            depth, first, meeting = meetings[key]
+            return Role(
+                wholes[key], first, checksum(first, after(meeting, depth + _NEXT_OPERATIONS))
+            )
+
+        return {key: role(key) for key in keys if key in wholes}
 
 
 def checksum(*values: object) -> str:

@@ -92,13 +92,14 @@ def is_default(value: Any, default: Any) -> bool:
     return value is default or (are_plain and value == default)
 
 
-def numbers_in(function: Any) -> str:
-    """For a function that is not traced: the numbers that its code holds, and that it captures."""
+def untraced(function: Any) -> str:
+    """For a function that is not traced: its operations, and the numbers that it holds or names."""
     function = inspect.unwrap(getattr(function, "__func__", function))
     if not inspect.isfunction(function) or is_library(function):
         return describe(function)
     found = [*function.__code__.co_consts, *captured_by(function).values()]
-    return f"{OWN_FUNCTION} with {describe(sorted({x for x in found if type(x) in (int, float)}))}"
+    held = describe([one for one in found if type(one) in (int, float)])
+    return f"{OWN_FUNCTION} ({zlib.crc32(function.__code__.co_code):08x}) with {held}"
 
 
 def checksum(text: str) -> str:

@@ -25,12 +25,13 @@ class Traits(NamedTuple):
 
     Attributes:
         name: Made from the name that the user gave its layer.
-        whole, first: Its `Role` in the train step.
+        whole, first, next: Its `Role` in the train step.
     """
 
     name: str | None = None
     whole: str | None = None
     first: str | None = None
+    next: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Side:
     def __init__(self, entries: Iterable[Entry], traits: Mapping[Any, Sequence[Any]] | None):
         self.entries = list(entries)
         self.has_traits = traits is not None
-        self.traits = {one: Traits(*(traits or {}).get(one.key, ())[:3]) for one in self.entries}
+        self.traits = {one: Traits(*(traits or {}).get(one.key, ())[:4]) for one in self.entries}
         needed = [one.key for one in self.entries if one.key and not one.is_optional]
         self.places = _without_gaps(needed)
 
@@ -138,15 +139,10 @@ class _Match:
             had, has = self._stored.count(group), self._present.count(group)
             if had != has:
                 raise _other_count(group, had, has)
+        by_key = {entry.key: entry for entry in theirs}
         for entry in ours:
-            if not any(map(entry.takes, theirs)):
-                raise _other_shape(
-                    entry,
-                    next(
-                        (one for one in theirs if one.key == entry.key),
-                        theirs[0] if theirs else entry,
-                    ),
-                )
+            if theirs and not any(map(entry.takes, theirs)):
+                raise _other_shape(entry, by_key.get(entry.key, theirs[0]))
         if ours or theirs:
             raise _uncertain(ours or theirs)
 
@@ -154,7 +150,7 @@ class _Match:
         """Where one thing says that two variables have changed places, another must not deny it."""
         new, old = self._present.traits, self._stored.traits
         stored_keys = {entry.key for entry in self._stored.entries}
-        for trait in (lambda one: one.name, lambda one: one.first):
+        for trait in (lambda one: one.name, lambda one: one.first, lambda one: one.next):
             now, before = set(map(trait, new.values())), set(map(trait, old.values()))
             for entry, source in self._pairs.items():
                 ours, theirs = trait(new[entry]), trait(old[source])

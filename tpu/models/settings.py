@@ -17,7 +17,7 @@ from budget.log import logger
 from budget.overrides import overrides
 from budget.runner import Checksum
 from tpu.models import internals
-from tpu.models.describe import arguments_of, call, checksum, describe, numbers_in
+from tpu.models.describe import arguments_of, call, checksum, describe, untraced
 from tpu.models.stages import RATE_SETTERS
 from tpu.models.state import optimizers_by_path
 from tpu.task import Task
@@ -47,10 +47,10 @@ class Settings:
         self.values: dict[str, Any] = untouched | edited
         self.caveats: list[str] = []
 
-    def of_the_step(self, computed: str | None, *given: object) -> Checksum:
-        """It is compared only if no setting that has a name of its own would explain a change."""
-        named = [(name, one) for name, one in self.values.items() if _shows_in_the_step(name, one)]
-        return step_checksum(computed, sorted(named, key=str), *given)
+    @property
+    def shaping(self) -> list[tuple[str, Any]]:
+        """Those that show in the traced step too."""
+        return sorted((item for item in self.values.items() if _shows_in_the_step(*item)), key=str)
 
     def note_the_end(self) -> None:
         """Lets a later job on this model object tell the code's changes from this job's own."""
@@ -93,9 +93,26 @@ class Settings:
         return True
 
 
-def step_checksum(computed: str | None, *given: object) -> Checksum:
-    change = "The train step has changed: its operations or constants differ from the last job's."
-    return Checksum(computed, change, checksum(repr(given)))
+def of_the_steps(
+    training: tuple[str | None, object], loss: tuple[str | None, object], *given: object
+) -> dict[str, Checksum]:
+    """The checksums of the train step and of the validation loss, each with its batch's shapes.
+
+    They are compared only if all that is `given` is the same: a change there has its own name.
+    """
+    changes = {
+        "the train step": (training, "its operations or constants differ from the last job's"),
+        "the validation loss": (
+            loss,
+            "it is computed otherwise, and not compared with earlier ones",
+        ),
+    }
+    return {
+        name: Checksum(
+            value, f"{name.capitalize()} has changed: {how}.", checksum(repr((shapes, given)))
+        )
+        for name, ((value, shapes), how) in changes.items()
+    }
 
 
 def _shows_in_the_step(name: str, value: object) -> bool:
@@ -181,7 +198,7 @@ def _callbacks(callbacks: Sequence[keras.callbacks.Callback]) -> Iterator[str]:
             if isinstance(plain, keras.callbacks.ReduceLROnPlateau):
                 plain.min_delta = abs(plain.min_delta)  # Training may turn its sign.
             if isinstance(plain, keras.callbacks.LearningRateScheduler):
-                plain.schedule = numbers_in(plain.schedule)
+                plain.schedule = untraced(plain.schedule)
             yield call(type(plain).__name__, arguments_of(plain))
 
 
@@ -191,7 +208,7 @@ def _stage_values(stages: Sequence[Stage]) -> Iterator[tuple[str, Any]]:
         arguments: dict[str, Any] = {}  # The engine compares the lengths.
         rate: Any = "not set"
         if stage.setup:
-            arguments["setup"] = numbers_in(stage.setup)
+            arguments["setup"] = untraced(stage.setup)
         if stage.optimizer is not None:
             optimizer = keras.optimizers.get(stage.optimizer)
             arguments["optimizer"], rate = _optimizer(optimizer), _rate_of(optimizer)

@@ -196,3 +196,19 @@ def test_scores_of_two_validation_sets_are_never_compared(every):
         result = on_validation("hard", max_steps=last, **options)
         assert (result.best["step"], result.changes) == (last, ["Other validation data."])
     assert [path.read_text() for path in sorted(Path("run").glob("best*/model"))] == ["70", "20"]
+
+
+def test_validation_data_that_is_drawn_anew_for_each_pass_is_no_change():
+    class Draws(Device):
+        passes = ()
+
+        def evaluate(self, first, count):
+            loop = super().evaluate(first, count)
+            self.passes += (str(self.step),) * loop.exhausted
+            return loop
+
+        def settings(self):
+            value, given = next(iter(self.passes), None), "varies" * (len(self.passes) > 1)
+            return {"validation": Checksum(value, "Other validation data.", given)}
+
+    assert all(simulate(device=Draws, eval_secs=5, max_steps=last).result.exact for last in (5, 9))

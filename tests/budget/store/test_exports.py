@@ -122,3 +122,10 @@ def test_json_that_is_nested_too_deeply_is_damage(pattern, depth):
         with pytest.raises(UsageError, match="is damaged"):
             read_run("run")
     assert job(30).result.step == 30
+
+
+def test_a_run_that_has_exported_nothing_so_far_does_not_take_a_users_file_for_its_own():
+    job(10, device=type("Silent", (Exports,), {"export": lambda *_: None}), keep_best=None)
+    Path("run/model").write_bytes(MINE)
+    with pytest.raises(UsageError, match="is not as this run wrote it"):
+        job(20)

@@ -49,6 +49,7 @@ def two_stages(last=5, **options):
     return [budget.Stage(steps=5), budget.Stage(steps=last, **options)]
 
 
+OPPOSITES = (lambda epoch, rate: rate * 0.5, lambda epoch, rate: rate / 0.5)
 STAGE_2 = ["stage 2", "stage 2 learning_rate"]
 
 
@@ -72,6 +73,7 @@ def plateau(**options):
         ({}, {"frozen": True}, ["frozen layers", "trainable weights"]),
         ({"loss": scaled_by(1)}, {"loss": lambda y, p: y - p}, {}),
         (*({"callbacks": [LearningRateScheduler(scaled_by(n))]} for n in (1, 2)), ["callbacks"]),
+        (*({"callbacks": [LearningRateScheduler(one)]} for one in OPPOSITES), ["callbacks"]),
         (*({"optimizer": SGD(CosineDecay(0.1, n))} for n in (5, 6)), ["learning_rate"]),
         ({"stages": two_stages()}, {"stages": two_stages(optimizer="sgd")}, STAGE_2),
         ({"stages": two_stages()}, {"stages": two_stages(last=6)}, {}),

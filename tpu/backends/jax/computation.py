@@ -18,19 +18,21 @@ _COMMUTING = ("add", "add_any", "mul", "max", "min")
 _Operand = tuple[Hashable, int]
 
 
-def of(program: Any, inputs: Sequence[Operation], written: Sequence[int] | None) -> Computation:
-    """Each input has its index for its key.
+def of(
+    program: Any, inputs: Sequence[Operation], wanted: Sequence[int], *, are_leaves: bool = False
+) -> Computation:
+    """What leads to the outputs that are `wanted`. Each input has its index for its key.
 
     Args:
-        written: The inputs whose new values are the outputs of the same index. With None, all
-            outputs count, in their order.
+        are_leaves: Whether each is the new value of the input of its index. Their order is then
+            of no account.
     """
     operations: dict[Hashable, Operation] = dict(enumerate(inputs))
     outputs = _add(operations, program, [(index, 0) for index in range(len(inputs))])
     results: dict[Hashable, Operation] = (
-        {"outputs": Operation("outputs", outputs)}
-        if written is None
-        else {f"new {one}": Operation("new", [(one, 0), outputs[one]]) for one in written}
+        {f"new {one}": Operation("new", [(one, 0), outputs[one]]) for one in wanted}
+        if are_leaves
+        else {"outputs": Operation("outputs", [outputs[one] for one in wanted])}
     )
     return Computation(operations | results, results)
 
@@ -71,8 +73,9 @@ def _settings(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return list(map(_settings, value))
     if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
-        count = len(getattr(value, "jaxpr", value).invars)
-        return of(value, [Operation(index) for index in range(count)], None).checksum
+        jaxpr = getattr(value, "jaxpr", value)
+        inputs = [Operation(index) for index in range(len(jaxpr.invars))]
+        return of(value, inputs, range(len(jaxpr.outvars))).checksum
     return str(value) if isinstance(value, numbers.Number | str | np.dtype | enum.Enum) else None
 
 

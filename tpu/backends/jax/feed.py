@@ -82,14 +82,11 @@ class Feed:
     def settings(self) -> dict[str, Any]:
         if isinstance(self._reader, Arrays):
             return {"batch_size": self._reader.batch_size}
-        read = (
-            {}
-            if self._passes and self._passes.pipeline.is_skippable
-            else self._stream.setting(self._done)
-        )
+        read = self._stream.setting(self._done)
         if not self._passes:
             return {"batch_size": None, **read}
         pipeline = self._passes.pipeline
+        read = {} if pipeline.is_skippable or pipeline.caveats else read
         return {"batch_size": pipeline.batch_size, **pipeline.setting(), **read}
 
     @property

@@ -12,7 +12,7 @@ import keras
 
 from budget import Engine, Stage
 from budget.errors import UsageError
-from budget.runner import Checksum
+from tpu.data.batches import with_nones
 from tpu.data.class_weights import ClassWeights
 from tpu.models import export, internals, state
 from tpu.models.logs import flat
@@ -60,8 +60,9 @@ class KerasTrainee:
     def caveats(self) -> Sequence[str]:
         return self._settings.caveats
 
-    def of_the_step(self, computed: str | None, *given: object) -> Checksum:
-        return self._settings.of_the_step(computed, self._class_weight, *given)
+    @property
+    def shaping(self) -> object:
+        return self._settings.shaping, self._class_weight
 
     def given_names(self) -> Mapping[int, str]:
         names = {id(variable): name for variable, name in state.given_names(self._model)}
@@ -112,7 +113,7 @@ class KerasTrainee:
         return self._step(self._model.train_step, [slots], leaves, self._weighed(batch))
 
     def test_step(self, leaves: list[Any], batch: Any) -> tuple[list[Any], dict[str, Any]]:
-        return self._step(self._model.test_step, [], leaves, batch)
+        return self._step(self._model.test_step, [], leaves, with_nones(batch))
 
     def _step(
         self, method: Any, slots: list[list[keras.Variable]], leaves: list[Any], batch: Any
@@ -134,6 +135,7 @@ class KerasTrainee:
             return [new.get(id(one), one.value) for one in self._variables], dict(flat(logs))
 
     def _weighed(self, batch: Any) -> Any:
+        batch = with_nones(batch)
         return self._class_weight.added_to(batch) if self._class_weight else batch
 
     def reset_metrics(self) -> None:

@@ -17,14 +17,12 @@ import numpy as np
 
 from budget import Engine, Stage
 from budget.errors import DamagedCheckpointError, UsageError, shown
-from budget.runner import Checksum
 from budget.store.files import Location
 from tpu.backends.jax.hyperparameters import Hyperparameters
 from tpu.backends.jax.plain_batches import unboxed
 from tpu.models import internals
 from tpu.models.logs import flat
 from tpu.models.matching import Entry
-from tpu.models.settings import step_checksum
 from tpu.task import Task
 
 _EXPORT = "state.npz"
@@ -36,6 +34,7 @@ class PlainTrainee:
 
     is_eager = False
     caveats = ()
+    shaping = jax.__version__
 
     def __init__(self, task: Task, kind: str) -> None:
         self._model = model = task.model
@@ -63,9 +62,6 @@ class PlainTrainee:
     @property
     def settings(self) -> Mapping[str, Any]:
         return {"seed": self._seed, "jax version": jax.__version__, **self._hyperparameters.values}
-
-    def of_the_step(self, computed: str | None, *given: object) -> Checksum:
-        return step_checksum(computed, jax.__version__, *given)
 
     def given_names(self) -> Mapping[int, str]:
         return {}

@@ -33,7 +33,7 @@ from tpu.data.inputs import label
 from tpu.data.validation_sets import ValidationSets
 from tpu.jax_model import JaxModel
 from tpu.models.logs import Logs
-from tpu.models.settings import OF_THE_MACHINE
+from tpu.models.settings import OF_THE_MACHINE, of_the_steps
 from tpu.options import FitOptions
 from tpu.task import Task
 
@@ -297,13 +297,15 @@ class JaxRunner(Runner):
     def settings(self) -> Mapping[str, Any]:
         steps = self._steps
         computed, _ = steps.computation
-        given = self._record.stages, steps.shapes, self.devices.count
+        tested = next(iter(steps.testing.done.values()), None)
+        loss = (tested.loss_checksum, tested.batch_shapes) if tested else (None, None)
+        given = self._trainee.shaping, self._record.stages, self.devices.count
         return {
             **self._trainee.settings,
             **self._inputs.settings(),
             **self._feed.settings(),
             **{name: one for part in self._sets for name, one in part.setting().items()},
-            "the train step": self._trainee.of_the_step(computed, *given),
+            **of_the_steps((computed, steps.shapes), loss, *given),
         }
 
     def caveats(self) -> Sequence[str]:

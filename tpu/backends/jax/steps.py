@@ -63,7 +63,7 @@ class Steps:
         """The checksum of what the train step computes, and the traits of each leaf, by key."""
         entries, names, traced = self.state.entries, self._trainee.given_names(), self._as_stored()
         computation = traced.computation(entries) if traced else None
-        roles = computation.roles() if computation else {}
+        roles = computation.roles(range(len(entries))) if computation else {}
         return computation.checksum if computation else None, {
             entry.key: Traits(names.get(index), *roles.get(index, ()))
             for index, entry in enumerate(entries)

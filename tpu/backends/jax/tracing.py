@@ -28,14 +28,14 @@ class Traced:
         written: The indices of the leaves that it changes.
         metrics: The shape of each, in the step's own order.
         running: The metrics that are computed from metric variables, and so cover earlier batches.
-        batch_paths: Where each array is in the batch.
+        batch_shapes: That of each array in the batch, by its path.
     """
 
     closed: core.ClosedJaxpr
     written: list[int]
     metrics: dict[str, tuple[int, ...]]
     running: Collection[str]
-    batch_paths: list[str]
+    batch_shapes: dict[str, tuple[int, ...]]
 
     @classmethod
     def of(cls, step: Step, entries: Sequence[Entry], leaves: Sequence[Any], batch: Any) -> Traced:
@@ -63,7 +63,7 @@ class Traced:
             [index for index in range(count) if made[index] is not given[index]],
             {name: result.aval.shape for name, result in results.items()},
             {name for name, result in results.items() if id(result) in derived},
-            [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(batch)],
+            {jax.tree_util.keystr(at): one.shape for at, one in jax.tree.leaves_with_path(batch)},
         )
 
     def step(self, *, inside_a_cpu_loop: bool) -> Step:
@@ -88,10 +88,20 @@ class Traced:
 
     def computation(self, entries: Sequence[Entry]) -> Computation:
         """Its metrics aside. Each leaf has its index for its key."""
-        inputs = [Operation((entry.shape, entry.dtype)) for entry in entries]
-        inputs += [Operation(path, is_data=True) for path in self.batch_paths]
         written = [index for index in self.written if entries[index].group != "metrics"]
-        return computation.of(self.closed, inputs, written)
+        return computation.of(self.closed, self._inputs, written, are_leaves=True)
+
+    @functools.cached_property
+    def loss_checksum(self) -> str:
+        names = enumerate(self.metrics, len(self.closed.out_avals) - len(self.metrics))
+        losses = [index for index, name in names if name == "loss"]
+        return computation.of(self.closed, self._inputs, losses).checksum
+
+    @property
+    def _inputs(self) -> list[Operation]:
+        batch = [Operation(path, is_data=True) for path in self.batch_shapes]
+        leaves = self.closed.in_avals[: len(self.closed.in_avals) - len(batch)]
+        return [*(Operation((one.shape, str(one.dtype))) for one in leaves), *batch]
 
 
 def _holds_data(program: Any) -> bool:

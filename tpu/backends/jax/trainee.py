@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from budget import Engine, Stage
-from budget.runner import Checksum
 from tpu.models.matching import Entry
 
 
@@ -27,8 +26,9 @@ class Trainee(Protocol):
     @property
     def caveats(self) -> Sequence[str]: ...
 
-    def of_the_step(self, computed: str | None, *given: object) -> Checksum:
-        """That checksum as a setting."""
+    @property
+    def shaping(self) -> object:
+        """The settings that show in its traced steps too."""
 
     def given_names(self) -> Mapping[int, str]:
         """Those of the leaves that have one beside their key, by index."""

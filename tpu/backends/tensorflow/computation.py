@@ -6,17 +6,18 @@ import functools
 import graphlib
 import math
 import zlib
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import tensorflow as tf
 
-from tpu.models.computation import DATA_VALUES, Computation, Operation
+from tpu.models.computation import DATA_VALUES, Computation, Operation, checksum
 
 READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 _COMMUTING = ("AddN", "AddV2", "Mul", "Maximum", "Minimum")
 # These hold names and numbers that are made anew in each process.
 _MADE_ANEW = {"container", "message", "seed", "seed2", "shared_name", "table_name", "token"}
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _OF_SHAPES = ("Shape", "ShapeN", "Size", "Rank")
 # What XLA does not check, and which operand is checked. A bad label of a sparse cross-entropy is
 # not among them: XLA makes its loss and its gradient NaN, which ends the run as well.
@@ -39,25 +40,28 @@ class StepGraph:
         self._functions = {one.signature.name: one for one in definition.library.function}
         self._captured = {inner.op.name: outer for outer, inner in function.graph.captures}
         self._batch = [one.op.name for one in function.inputs if one.op.name not in self._captured]
-        self._spec = repr(spec)
+        self._layout = repr(tf.nest.map_structure(lambda _: None, spec))
         self._of_function = functools.cache(self._checksum_of)
 
-    def computation(self, left_out: Collection[str], variables: dict[str, Any]) -> Computation:
+    def computation(self, counts: Callable[[str], bool], variables: dict[str, Any]) -> Computation:
         """All that leads to a write to a variable.
 
         Args:
-            left_out: The inputs whose writes do not count.
+            counts: Whether the writes to the input of this name do.
             variables: Those of the inputs that are variables.
         """
         operations = self._operations(self._nodes)
         for index, name in enumerate(self._batch):
-            operations[name] = Operation((self._spec, index), is_data=True)
+            operations[name] = Operation((self._layout, index), is_data=True)
         for name, outer in self._captured.items():
             variable = variables.get(name)
             label = _value(outer) if variable is None else (variable.dtype, variable.shape)
             operations[name] = Operation(label)
+        for node in self._nodes:
+            if node.op == "LookupTableFindV2" and (table := node.input[0]) in self._captured:
+                operations[table] = Operation(_contents(self._captured[table], node))
         held = {name for name, outer in self._captured.items() if outer.dtype == tf.resource}
-        held -= set(left_out)
+        held = {name for name in held if counts(name)}
         writes: list[str] = []
         for node in self._nodes:
             noted = node.attr.get("_read_only_resource_inputs")
@@ -86,6 +90,27 @@ class StepGraph:
             for one in tensors
         )
 
+    def sources_of(self, tensor: str) -> set[str]:
+        """The names of all the nodes whose values lead to the tensor of this name."""
+        return self._sources({node.name: node for node in self._nodes}, tensor)
+
+    def _sources(self, nodes: dict[str, Any], tensor: str) -> set[str]:
+        """It looks into function calls. A branch or a loop counts as using all of its inputs."""
+        seen, waiting = {_operand(tensor)}, [_operand(tensor)]
+        while waiting:
+            name, output = waiting.pop()
+            node = nodes.get(name)  # A function's arguments are no nodes.
+            inputs = _inputs(node) if node and node.op not in _OF_SHAPES else []
+            if node and node.op in _CALLS:
+                [function] = self._called_by(node)
+                result = function.ret[function.signature.output_arg[_index(output)].name]
+                used = self._sources({one.name: one for one in function.node_def}, result)
+                pairs = zip(inputs, function.signature.input_arg, strict=True)
+                inputs = [operand for operand, argument in pairs if argument.name in used]
+            waiting += set(inputs) - seen
+            seen.update(inputs)
+        return {name for name, _ in seen}
+
     def check_that_xla_drops(self) -> str | None:
         """An operation that fails on some values, and not only on some shapes."""
         return self._check_in(self._nodes, set(self._batch))
@@ -93,20 +118,15 @@ class StepGraph:
     def _check_in(self, nodes: Iterable[Any], data: set[str]) -> str | None:
         by_name = {node.name: node for node in nodes}
         needs = {name: [one for one, _ in _inputs(node)] for name, node in by_name.items()}
-        for node in filter(
-            None, map(by_name.get, graphlib.TopologicalSorter(needs).static_order())
-        ):
+        order = graphlib.TopologicalSorter(needs).static_order()
+        for node in filter(None, map(by_name.get, order)):
             given = [name in data for name in needs[node.name]]
             if node.op in _CHECKED and given[_CHECKED[node.op]]:
                 return node.op
             for function in self._called_by(node) if any(given) else ():
                 # A branch takes the last operands: the first is its condition.
-                arguments = [one.name for one in function.signature.input_arg]
-                inner = {
-                    name
-                    for name, is_data in zip(arguments[::-1], given[::-1], strict=False)
-                    if is_data
-                }
+                pairs = zip(reversed(function.signature.input_arg), reversed(given), strict=False)
+                inner = {argument.name for argument, is_data in pairs if is_data}
                 if found := self._check_in(function.node_def, inner):
                     return found
             if any(given) and node.op not in _OF_SHAPES:
@@ -127,11 +147,7 @@ class StepGraph:
 
         def origin(operand: tuple[Any, Any]) -> tuple[Any, Any]:
             name, output = operand
-            return (
-                origin(passed[name][int(output.rpartition(":")[2] or 0)])
-                if name in passed
-                else operand
-            )
+            return origin(passed[name][_index(output)]) if name in passed else operand
 
         operations = {node.name: self._operation(node) for node in nodes}
         return {
@@ -166,9 +182,20 @@ def _inputs(node: Any) -> list[tuple[str, str]]:
     return [_operand(name) for name in node.input if not name.startswith("^")]
 
 
+def _index(output: str) -> int:
+    return int(output.rpartition(":")[2] or 0)
+
+
 def _operand(tensor: str) -> tuple[str, str]:
     name, _, output = tensor.partition(":")
     return name, output
+
+
+def _contents(table: Any, look_up: Any) -> object:
+    """A vocabulary says which row of an embedding is whose."""
+    kinds = {"Tkeys": look_up.attr["Tin"].type, "Tvalues": look_up.attr["Tout"].type}
+    keys, values = tf.raw_ops.LookupTableExportV2(table_handle=table, **kinds)
+    return checksum(sorted(zip(keys.numpy().tolist(), values.numpy().tolist(), strict=True)))
 
 
 def _value(tensor: Any) -> object:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpu.backends.tensorflow.dataflow import Dataflow
+from tpu.backends.tensorflow.computation import StepGraph
 from tpu.backends.tensorflow.replicas import Replicas
 from tpu.models.logs import BATCH_WEIGHT, flat
 
@@ -61,10 +61,9 @@ class Returned:
             return own
         return strategy.reduce("MEAN", strategy.run(lambda: own + 0), axis=None)
 
-    def computed_from(self, inputs: set[str], graph: tf.Graph) -> set[str]:
+    def computed_from(self, inputs: set[str], graph: StepGraph) -> set[str]:
         """The names of the values that depend on any of these inputs of the step's graph."""
-        flow = Dataflow(graph)
-        return {name for name, tensor in self._tensors.items() if flow.sources_of(tensor) & inputs}
+        return {name for name, tensor in self._tensors.items() if graph.sources_of(tensor) & inputs}
 
     def metrics(
         self,

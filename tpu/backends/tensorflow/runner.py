@@ -29,7 +29,7 @@ from tpu.data.inputs import Inputs, empty_dataset
 from tpu.data.validation_sets import ValidationSets
 from tpu.models import export, state
 from tpu.models.logs import Logs
-from tpu.models.settings import OF_THE_MACHINE, Settings
+from tpu.models.settings import OF_THE_MACHINE, Settings, of_the_steps
 from tpu.models.stages import Stages
 from tpu.task import Task
 
@@ -297,13 +297,20 @@ class TensorFlowRunner(Runner):
         with self._host_call():
             data |= self._seeker.settings()
             step = self.program.step
-        given = self.stages.entered, self.replicas.count, step.spec
+            tested = self._sets[0].traced_step if self._sets else None
+            computed, loss = step.computation[0], tested.loss_checksum if tested else None
+        given = self.stages.entered, self.replicas.count
         return {
             **self._settings.values,
             "replicas": self.replicas.count,
             **data,
             **{name: one for part in self._sets for name, one in part.setting().items()},
-            "the train step": self._settings.of_the_step(step.computation[0], *given),
+            **of_the_steps(
+                (computed, step.spec),
+                (loss, tested and tested.spec),
+                self._settings.shaping,
+                *given,
+            ),
         }
 
     def caveats(self) -> Sequence[str]:

@@ -16,6 +16,7 @@ from tpu.backends.tensorflow.computation import READS, StepGraph
 from tpu.backends.tensorflow.replicas import Replicas
 from tpu.backends.tensorflow.returned import Returned
 from tpu.backends.tensorflow.xla_cache import stable_names
+from tpu.data.batches import with_nones
 from tpu.models import internals, state
 from tpu.models.computation import Role
 from tpu.models.logs import flat, settled
@@ -40,7 +41,7 @@ def build(model: keras.Model, spec: Any, replicas: Replicas) -> None:
 
     class Forward(keras.Operation):
         def call(self, batch: Any) -> Any:
-            x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
+            x, y, weight = keras.utils.unpack_x_y_sample_weight(with_nones(batch))
             predicted = model(x)
             model.compute_metrics(x, y, predicted, sample_weight=weight)
             return model.compute_loss(x, y, predicted, weight)
@@ -80,7 +81,7 @@ class Step:
                 self.run = function.get_concrete_function(spec)
 
     def _run(self, batch: Any) -> None:
-        logs = self._strategy.run(getattr(self._model, self._method), args=(batch,))
+        logs = self._strategy.run(getattr(self._model, self._method), args=(with_nones(batch),))
         if self._is_custom:
             self._returned.add(logs, batch)
 
@@ -136,12 +137,23 @@ class Step:
             if handle in names
         }
         left_out = self._inputs_for(state.metric_variables_of(self._model))
-        left_out |= {names[id(one.handle)] for one in self.sums.values() if id(one.handle) in names}
-        computation = self._graph.computation(left_out, inputs)
-        roles = computation.roles()
+        left_out |= self._inputs_for(self.sums.values())
+        computation = self._graph.computation(lambda name: name not in left_out, inputs)
+        roles = computation.roles(inputs)
         return computation.checksum, {
             id(one): roles[name] for name, one in inputs.items() if name in roles
         }
+
+    @functools.cached_property
+    def loss_checksum(self) -> str | None:
+        """Of how it computes the loss that it reports."""
+        if self.is_eager:
+            return None
+        tracked = [v for one in self._model.metrics if one.name == "loss" for v in one.variables]
+        inputs = self._inputs_for(tracked) or self._inputs_for(
+            [self.sums[n] for n in self.sums.keys() & {"loss"}]
+        )
+        return self._graph.computation(inputs.__contains__, {}).checksum
 
     @functools.cached_property
     def holds_data(self) -> bool:
@@ -173,11 +185,12 @@ class Step:
         if self.is_eager or self._is_tpu:
             return None
         inputs = self._inputs_for(state.metric_variables_of(self._model))
-        return self._returned.computed_from(inputs, self.run.graph) if inputs else set()
+        return self._returned.computed_from(inputs, self._graph) if inputs else set()
 
-    def _inputs_for(self, variables: Iterable[keras.Variable]) -> set[str]:
+    def _inputs_for(self, variables: Iterable[Any]) -> set[str]:
         """The names by which the graph knows those of `variables` that it touches."""
-        handles = {handle for one in variables for handle in self._handles(one.value)}
+        whole = (one.value if isinstance(one, keras.Variable) else one for one in variables)
+        handles = {handle for one in whole for handle in self._handles(one)}
         return {inner.op.name for outer, inner in self.run.graph.captures if id(outer) in handles}
 
     def _optimizers(self) -> dict[str, keras.Optimizer]:

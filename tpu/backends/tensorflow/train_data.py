@@ -46,7 +46,7 @@ class TrainData:
         if isinstance(data, READERS):
             seed = internals.global_seed()
             order = Order.shuffled(seed, replicas.agree) if inputs.shuffle else Order()
-            self._stream = Stream(data, order)
+            self._stream = Stream(data, order, takes_bookmarks=False)
         self.is_native = isinstance(data, tf.data.Dataset)
         self.is_replayed = isinstance(data, tf.data.Dataset | Iterated)
         self.reopens = isinstance(data, PyDatasetReader | Iterated)

@@ -61,6 +61,10 @@ class Validation:
         dataset, sums = self._dataset, None if self._replicas.is_tpu else self._sums
         return self._replicas.distribute(added_up(dataset, sums) if sums else dataset)
 
+    @property
+    def traced_step(self) -> steps.Step | None:
+        return self.loop.form.step if "loop" in vars(self) else None
+
     def setting(self) -> dict[str, Checksum]:
         """A TPU's hosts may not reach this process, so there the pipeline stands for its data."""
         if self._sums and self._replicas.is_tpu:

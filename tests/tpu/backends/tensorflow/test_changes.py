@@ -182,3 +182,18 @@ def test_a_custom_steps_batches_weigh_the_same_if_their_arrays_differ_in_length(
     data = [{"a": np.full(size, size, "float32"), "z": np.ones(4)} for size in (1, 3)]
     result = fit(model, data, data, max_steps=1, loop_form="graph", export="none")
     assert result.metrics == {"val_loss": 2}
+
+
+def test_branches_of_one_input_are_not_swapped():
+    towers.assert_branches_of_one_input_are_not_swapped()
+
+
+def test_a_vocabulary_is_part_of_what_a_step_computes():
+    def checksum(words):
+        layers = [keras.layers.StringLookup(vocabulary=list(words)), keras.layers.Embedding(4, 1)]
+        (model := keras.Sequential([keras.Input((), dtype="string"), *layers])).compile(
+            "sgd", "mse"
+        )
+        return step_of(model, (tf.TensorSpec([8], tf.string), tf.TensorSpec([8, 1]))).computation[0]
+
+    assert checksum("abc") == checksum("abc") != checksum("cba")
