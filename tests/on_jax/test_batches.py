@@ -150,12 +150,13 @@ def test_class_weights_are_refused_where_nothing_says_what_the_last_axis_is():
 
 
 def test_an_optional_input_reaches_the_model_as_none():
-    class Optional(keras.Sequential):
-        def __call__(self, x, **options):
+    class Optional(keras.Model):
+        def call(self, x):
             seen.append(x["mask"])
-            return super().__call__(x["a"], **options)
+            return self.head(x["a"])
 
-    seen, model = [], Optional([keras.Input((6,)), keras.layers.Dense(1)])
+    seen, model = [], Optional()
+    model.head = keras.layers.Dense(1)
     model.compile("sgd", "mse")
     fit(model, ({"a": X, "mask": None}, Y), validation_split=0.1, max_steps=1, export="none")
     assert seen and not any(seen)
