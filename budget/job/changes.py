@@ -84,11 +84,11 @@ class Changes:
         """Data that is drawn anew for each pass is no other data, and a second pass shows that."""
         if not self._checksums:
             return
-        if self.device.agree(
-            changed=_is_of_validation(self._differing(self.device.settings()))
-        ).changed:
+        given = self.device.settings()
+        if self.device.agree(changed=_is_of_validation(self._differing(given))).changed:
             self._evaluate()
-        self._compare_checksums(self.device.settings())
+            given = self.device.settings()
+        self._compare_checksums(given)
 
     def compare_scores(self) -> None:
         """For a finished run. An evaluation shows what no setting does, such as another metric."""
@@ -179,9 +179,8 @@ def _is_of_validation(names: Iterable[str]) -> bool:
 
 
 def _is_far(new: float, old: float) -> bool:
-    return math.isfinite(new - old) and not math.isclose(
-        new, old, rel_tol=_SCORE_TOLERANCE, abs_tol=1e-4
-    )
+    is_close = math.isclose(new, old, rel_tol=_SCORE_TOLERANCE, abs_tol=1e-4)
+    return math.isfinite(new - old) and not is_close
 
 
 def _length(stage: Stage) -> str:

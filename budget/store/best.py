@@ -68,9 +68,8 @@ class BestFolder:
         best = dataclasses.replace(best, files=exports.marks_in(self._next))
         self.require_room(best.files or ())
         if keeps_last and (last := _read(self._folder)):
-            self._folder.copy_to(
-                kept := self._folder.beside(f"{BEST}.{last.serial}-step-{last.step}")
-            )
+            kept = self._folder.beside(f"{BEST}.{last.serial}-step-{last.step}")
+            self._folder.copy_to(kept)
             logger.warning(
                 "The best score so far cannot be compared any more. Its model is now in %r.",
                 kept.url,

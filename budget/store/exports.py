@@ -53,7 +53,7 @@ class Exports:
     """The export in `model_dir` itself.
 
     Attributes:
-        marks: None for a run of format 1 or 2. What has the name of an export is then its own.
+        marks: None for a run of format 1 or 2. What has the name of its export is then its own.
     """
 
     def __init__(self, root: Location) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from budget.errors import UsageError
 
 # It rises only when an earlier release would misread what is stored. A new field needs no rise.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _Value = TypeVar("_Value")
 

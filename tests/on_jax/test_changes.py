@@ -1,6 +1,7 @@
 """A resume goes by what is computed and what is read, and not by how the code is written."""
 
 import random
+import threading
 from pathlib import Path
 
 import jax
@@ -337,3 +338,15 @@ def test_a_loader_never_gets_the_same_numbers_twice_and_a_resume_gets_them_again
         expected = expected or seen_by(tape)
         assert (result.exact, seen_by(tape)) == (True, expected[:last])
     assert len({*expected, np.random.randint(1 << 30)}) == 31
+
+
+def test_a_loader_that_an_earlier_job_left_hanging_holds_up_no_later_job():
+    class Hanging:
+        def __iter__(self):
+            yield from ((np.full(2, np.random.randint(9)),) for _ in range(3))
+            released.wait()
+
+    released = threading.Event()
+    fit(make_tape(), Hanging(), max_steps=3, steps_per_epoch=9, loop_form="xla", model_dir="hung")
+    assert fit(make_tape(), InShards(), max_steps=3, loop_form="xla").finished
+    released.set()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -33,7 +34,14 @@ def with_nones(batch: Any) -> Any:
 
 
 class Rules:
-    """Takes `(x[, y[, weights]])` as `model.fit` does. Another kind of model has a subclass."""
+    """Takes `(x[, y[, weights]])` as `model.fit` does. Another kind of model has a subclass.
+
+    Attributes:
+        turn: For the loaders of the job that these rules were made for. See `OwnGenerators`.
+    """
+
+    def __init__(self) -> None:
+        self.turn = threading.Lock()
 
     def batch(self, name: str, data: Any) -> Any:
         """The same nest with NumPy arrays in it. None is copied."""

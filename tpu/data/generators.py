@@ -1,7 +1,7 @@
 """Gives a loader its own copy of the process's random generators: Python's, NumPy's and torch's.
 
-A loader shuffles and augments with them, and so does the validation set's loader,
-at moments that depend on the clock. With a copy, its order follows from where it began alone.
+A loader shuffles and augments with them, and so does the validation set's, at moments that depend
+on the clock. With a copy, its order follows from where it began alone.
 """
 
 from __future__ import annotations
@@ -17,8 +17,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _END = object()
-# Held while a loader's copy stands in for the process's generators.
-_STANDING_IN = threading.RLock()
 
 States = Mapping[str, Any]
 
@@ -61,12 +59,14 @@ class OwnGenerators:
     """The copy is made at once. With `repeats`, every pass of every job begins from one seed.
 
     A pass's first read shows which generators the loader draws from. Others cost nothing after it.
+
+    Args:
+        turn: Held while the copy stands in for the process's generators. A job's loaders share it.
     """
 
-    def __init__(self, *, repeats: bool) -> None:
-        self._generators, self.repeats = _generators(), repeats
-        with _STANDING_IN:
-            self._first = {name: one.get() for name, one in self._generators.items()}
+    def __init__(self, turn: threading.Lock, *, repeats: bool) -> None:
+        self._generators, self._turn, self.repeats = _generators(), turn, repeats
+        self._first = {name: one.get() for name, one in self._generators.items()}
         self._states = dict(self._first)
         self._used: set[str] = set()
 
@@ -99,7 +99,7 @@ class OwnGenerators:
         }
         if not lent:
             return read()
-        with _STANDING_IN:
+        with self._turn:
             usual = {name: one.get() for name, one in lent.items()}
             for name, generator in lent.items():
                 if seed is None:

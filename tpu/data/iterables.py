@@ -84,7 +84,7 @@ class Iterated:
 
     def __init__(self, name: str, iterable: Iterable[Any], rules: Rules) -> None:
         self._name, self._iterable, self.rules = name, iterable, rules
-        self.generators = OwnGenerators(repeats=name != "train")
+        self.generators = OwnGenerators(rules.turn, repeats=name != "train")
         self._begun: Iterator[Any] | None = None
         self.bookmark: Any = None
         self.may_hold_records = not type(iterable).__module__.startswith("grain.")

@@ -41,7 +41,7 @@ class PyDatasetReader:
         steps_per_epoch: int | None = None,
     ) -> None:
         self._name, self.rules = name, rules
-        self.generators = OwnGenerators(repeats=name != "train")
+        self.generators = OwnGenerators(rules.turn, repeats=name != "train")
         self._dataset = dataset
         self._count = dataset.num_batches
         self._epoch = -1  # The one that the dataset was last told has begun.
