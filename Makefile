@@ -30,7 +30,7 @@ test-jax: .venv-jax/.dev .venv/.dev
 	KERAS_BACKEND=jax .venv/bin/python -m pytest -n 2 tests/on_jax/test_with_tensorflow.py
 
 test-jax-newest: .venv-jax-newest/.dev
-	KERAS_BACKEND=jax .venv-jax-newest/bin/python -m pytest -n 2 --dist worksteal tests/on_jax tests/contract
+	KERAS_BACKEND=jax .venv-jax-newest/bin/python -m pytest -n 2 --dist worksteal $(or $(TESTS),tests/on_jax tests/contract)
 
 # Give the machine's own JAX, as in: make test-accelerator JAX='jax[cuda12]'
 test-accelerator: .venv-jax/.dev

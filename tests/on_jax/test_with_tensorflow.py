@@ -94,7 +94,7 @@ def test_a_shuffle_that_validation_reads_too_is_named():
     import tensorflow as tf
 
     data = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(200, seed=1)
-    result = fit(make_model(), data.skip(8).batch(8), data.take(8).batch(8), max_steps=1)
+    result = fit(make_model(), data.batch(8), data.take(8).batch(8), max_steps=1)
     assert "read one shuffle" in result.changes[0]
 
 
