@@ -71,7 +71,7 @@ class Changes:
 
     def take_stock(self) -> None:
         """Warns of all that is new. Some checksums and caveats show only as the job goes on."""
-        self.compare_again()
+        self._compare_again()
         self.warn()
         for caveat in self.device.caveats():
             self.course.note_change(caveat)
@@ -80,7 +80,7 @@ class Changes:
         for sentence in self.found.values():
             self.course.note_change(sentence)
 
-    def compare_again(self) -> None:
+    def _compare_again(self) -> None:
         """Data that is drawn anew for each pass is no other data, and a second pass shows that."""
         if not self._checksums:
             return
@@ -94,23 +94,25 @@ class Changes:
         """For a finished run. An evaluation shows what no setting does, such as another metric."""
         now = self.course.position
         has_scores = self.device.runner.has_validation and now.val_metrics
-        if self.device.agree(changed=self._is_another_run).changed:
+        if self.device.agree(changed=bool(self._of_another_run)).changed:
             return
         if not (self._checksums and has_scores and (scores := self._evaluate())):
             return
-        self.compare_again()
+        self._compare_again()
         name = next((n for n, x in scores.items() if _is_far(x, now.val_metrics.get(n, x))), None)
         differs = self.device.agree(changed=bool(name) and now.scored_as_saved).changed
         # An evaluation that is random says nothing.
-        if differs and self._evaluate() == scores and name and not self._is_another_run:
+        if differs and self._evaluate() == scores and name and not self._of_another_run:
             self.found["score"] = printable(
                 f"Its weights scored {name}={now.val_metrics[name]:.4g}, and now score "
                 f"{scores[name]:.4g}."
             )
 
     @property
-    def _is_another_run(self) -> bool:
-        return bool(self.found.keys() - set(self.device.runner.machine_settings))
+    def _of_another_run(self) -> list[str]:
+        """What was found, less what only tells of another machine."""
+        of_the_machine = self.device.runner.machine_settings
+        return [text for name, text in self.found.items() if name not in of_the_machine]
 
     def _evaluate(self) -> dict[str, float] | None:
         fits = self.evaluator.fits(before_save=True)
@@ -118,8 +120,7 @@ class Changes:
 
     def refuse_another_run(self, folder: str) -> None:
         """For a run that has reached its end. Its result would pass for that of these settings."""
-        runner, step = self.device.runner, f"At step {self.course.position.step:,}, "
-        found = [text for name, text in self.found.items() if name not in runner.machine_settings]
+        found, step = self._of_another_run, f"At step {self.course.position.step:,}, "
         if self.device.agree(changed=bool(found)).changed:
             listed = "".join(f"\n  {text.removeprefix(step)}" for text in found)
             raise UsageError(

@@ -33,9 +33,13 @@ def is_ours(folder: Location, name: str, marks: Marks) -> bool:
     )
 
 
+def _is_foreign(folder: Location, name: str, marks: Marks) -> bool:
+    return (folder / name).exists() and not is_ours(folder, name, marks)
+
+
 def require_room(folder: Location, names: Iterable[str], marks: Marks) -> None:
     for name in names:
-        if (folder / name).exists() and not is_ours(folder, name, marks):
+        if _is_foreign(folder, name, marks):
             raise UsageError(
                 f"{(folder / name).url!r} is not as this run wrote it, so it is left alone, and "
                 "the model cannot be exported there. Move it away, or have it written under "
@@ -81,7 +85,7 @@ class Exports:
     def set_aside_damaged(self) -> None:
         """A file that cannot be loaded may also be a user's, of another model."""
         for name in self.marks or ():
-            if (self._root / name).exists() and not is_ours(self._root, name, self.marks or {}):
+            if _is_foreign(self._root, name, self.marks or {}):
                 (self._root / name).set_aside("damaged")
 
     def replace(self, write: Callable[[str], None]) -> None:
@@ -108,8 +112,9 @@ class Exports:
             self._write({name: [*last.get(name, ()), *new.get(name, ())] for name in last | new})
             for name in new:
                 (root / name).take_over((made / name).url)
-        for name in last.keys() - new.keys():
-            (root / name).remove()
+        if left_over := last.keys() - new.keys():
+            for name in left_over:
+                (root / name).remove()
             self._write(new)
 
     def _write(self, marks: Marks) -> None:

@@ -126,8 +126,7 @@ class Seeker:
     @property
     def _wants_bookmarks(self) -> bool:
         source = self._source
-        can = source.takes_bookmarks and source.pipeline.buffer_bytes <= bookmark.MAX_BYTES
-        return can and self._may_bookmark
+        return source.takes_bookmarks and source.pipeline.buffer_bytes <= bookmark.MAX_BYTES
 
     def _fit_the_data(self) -> None:
         """Turns the stored place into one in the data as it is now."""
