@@ -44,7 +44,7 @@ test-tf220-core:
 	$(MAKE) test-tf220 TESTS="$(CORE_TESTS)"
 
 test-trackers: .venv-trackers/.dev
-	.venv-trackers/bin/python -m pytest tests/tpu/models/test_trackers.py
+	.venv-trackers/bin/python -m pytest tests/tpu/keras/test_trackers.py
 
 lint: .venv/.dev
 	.venv/bin/ruff check $(CODE)

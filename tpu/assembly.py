@@ -19,8 +19,8 @@ from budget.store.summary import Result
 from budget.timing.clock import Clock
 from tpu import cloud
 from tpu.backends.profile import Profile
-from tpu.models import export
-from tpu.models.callbacks import Callbacks
+from tpu.keras import export
+from tpu.keras.callbacks import Callbacks
 from tpu.options import FitOptions, SetupOptions
 from tpu.task import Task
 

@@ -15,7 +15,7 @@ from tests.simulation import summary
 from tests.tpu.helpers import EPOCH, X, Y, fit, make_data, make_model, make_tape, scope, weights
 from tpu.data import arrays, order
 from tpu.data.order import Order
-from tpu.models import internals
+from tpu.keras import internals
 
 NUMBERS = np.arange(22, dtype="float32")[:, None]
 BATCHES = [(X[at : at + 8], Y[at : at + 8]) for at in range(0, len(X), 8)]

@@ -24,7 +24,7 @@ from tpu import headroom
 from tpu.backends import choice
 from tpu.backends.jax import sharded
 from tpu.backends.jax.devices import Devices, is_spread
-from tpu.models.matching import Entry
+from tpu.keras.matching import Entry
 
 # Each member is an array's raw bytes, with the checksum that every zip archive has.
 ARRAYS = "arrays.zip"

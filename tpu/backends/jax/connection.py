@@ -18,7 +18,7 @@ from budget.log import flush_streams, logger
 from tpu.backends import workers
 from tpu.backends.jax import gpu
 from tpu.backends.jax.devices import Devices
-from tpu.models import defaults
+from tpu.keras import defaults
 from tpu.options import SetupOptions
 
 _connected: Devices | None = None

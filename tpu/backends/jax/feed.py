@@ -20,7 +20,7 @@ from tpu.data.iterables import Iterated
 from tpu.data.order import Order
 from tpu.data.place import OTHER_PIPELINE, Place, ends_too_soon
 from tpu.data.stream import Stream
-from tpu.models import internals
+from tpu.keras import internals
 
 # A replay reports, and can be stopped, about this often.
 _REPLAY_SECS = 0.25

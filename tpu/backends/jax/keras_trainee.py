@@ -14,12 +14,12 @@ from budget import Engine, Stage
 from budget.errors import UsageError
 from tpu.data.batches import with_nones
 from tpu.data.class_weights import ClassWeights
-from tpu.models import export, internals, state
-from tpu.models.logs import flat
-from tpu.models.matching import Entry
-from tpu.models.places import Reach, places_of
-from tpu.models.settings import Settings
-from tpu.models.stages import Stages
+from tpu.keras import export, internals, state
+from tpu.keras.logs import flat
+from tpu.keras.matching import Entry
+from tpu.keras.places import Reach, places_of
+from tpu.keras.settings import Settings
+from tpu.keras.stages import Stages
 from tpu.task import Task
 
 

@@ -20,9 +20,9 @@ from budget.errors import DamagedCheckpointError, UsageError, shown
 from budget.store.files import Location
 from tpu.backends.jax.hyperparameters import Hyperparameters
 from tpu.backends.jax.plain_batches import unboxed
-from tpu.models import internals
-from tpu.models.logs import flat
-from tpu.models.matching import Entry
+from tpu.keras import internals
+from tpu.keras.logs import flat
+from tpu.keras.matching import Entry
 from tpu.task import Task
 
 _EXPORT = "state.npz"

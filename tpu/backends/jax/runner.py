@@ -32,8 +32,8 @@ from tpu.backends.jax.validation import Validation
 from tpu.data.inputs import label
 from tpu.data.validation_sets import ValidationSets
 from tpu.jax_model import JaxModel
-from tpu.models.logs import Logs
-from tpu.models.settings import OF_THE_MACHINE, of_the_steps
+from tpu.keras.logs import Logs
+from tpu.keras.settings import OF_THE_MACHINE, of_the_steps
 from tpu.options import FitOptions
 from tpu.task import Task
 

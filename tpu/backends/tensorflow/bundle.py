@@ -22,7 +22,7 @@ from budget.store.parts import PARTS
 from tpu import headroom
 from tpu.backends import choice
 from tpu.backends.tensorflow import gfile, quiet
-from tpu.models.matching import Entry
+from tpu.keras.matching import Entry
 
 Write = Callable[[str], None]
 _Found = TypeVar("_Found")

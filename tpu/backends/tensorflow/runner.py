@@ -27,10 +27,10 @@ from tpu.backends.tensorflow.validation import Validation
 from tpu.data.batches import Rules
 from tpu.data.inputs import Inputs, empty_dataset
 from tpu.data.validation_sets import ValidationSets
-from tpu.models import export, state
-from tpu.models.logs import Logs
-from tpu.models.settings import OF_THE_MACHINE, Settings, of_the_steps
-from tpu.models.stages import Stages
+from tpu.keras import export, state
+from tpu.keras.logs import Logs
+from tpu.keras.settings import OF_THE_MACHINE, Settings, of_the_steps
+from tpu.keras.stages import Stages
 from tpu.task import Task
 
 

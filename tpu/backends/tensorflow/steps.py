@@ -17,9 +17,9 @@ from tpu.backends.tensorflow.replicas import Replicas
 from tpu.backends.tensorflow.returned import Returned
 from tpu.backends.tensorflow.xla_cache import stable_names
 from tpu.data.batches import with_nones
-from tpu.models import internals, state
-from tpu.models.computation import Role
-from tpu.models.logs import flat, settled
+from tpu.keras import internals, state
+from tpu.keras.computation import Role
+from tpu.keras.logs import flat, settled
 
 
 def trace(function: Callable[..., Any], *specs: Any) -> Any:

@@ -18,7 +18,7 @@ from budget.timing.clock import Clock
 from tpu import cloud
 from tpu.backends import workers
 from tpu.backends.tensorflow import gpu
-from tpu.models import defaults
+from tpu.keras import defaults
 from tpu.options import SetupOptions
 
 _REACH_SECS = 5.0

@@ -20,7 +20,7 @@ from tpu.data.iterables import Iterated
 from tpu.data.order import Order
 from tpu.data.py_dataset import PyDatasetReader
 from tpu.data.stream import Stream
-from tpu.models import internals
+from tpu.keras import internals
 
 
 class TrainData:

@@ -15,7 +15,7 @@ from tests.tpu.helpers import assert_identical, fit, make_data, make_model, scop
 from tpu.backends.tensorflow import bundle, steps, variables
 from tpu.backends.tensorflow.replicas import Replicas
 from tpu.backends.tensorflow.validation import Validation
-from tpu.models.export import Exporter
+from tpu.keras.export import Exporter
 
 SPEC = make_data().element_spec
 

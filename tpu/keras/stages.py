@@ -11,9 +11,9 @@ import keras
 from budget import Engine, Stage
 from budget.errors import UsageError, shown
 from budget.log import logger
-from tpu.models.internals import copy_exclusions, innermost, members_of, schedule_of
-from tpu.models.pacing import Pacing, separate_schedules
-from tpu.models.state import optimizers_by_path, optimizers_of
+from tpu.keras.internals import copy_exclusions, innermost, members_of, schedule_of
+from tpu.keras.pacing import Pacing, separate_schedules
+from tpu.keras.state import optimizers_by_path, optimizers_of
 from tpu.schedule import BudgetSchedule
 
 RATE_SETTERS = (keras.callbacks.ReduceLROnPlateau, keras.callbacks.LearningRateScheduler)

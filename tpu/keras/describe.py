@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tpu.models.places import captured_by, is_library, renumbered
+from tpu.keras.places import captured_by, is_library, renumbered
 
 OWN_FUNCTION = "a function of your own"
 _MAX_DEPTH = 6  # Objects may refer to each other in a circle.

@@ -11,7 +11,7 @@ from keras import callbacks
 import budget
 from tests.simulation import column, rows
 from tests.tpu.helpers import X, fit
-from tpu.models import monitors
+from tpu.keras import monitors
 
 QUICK = {"loop_form": "graph", "steps_per_loop": 50}
 

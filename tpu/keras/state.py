@@ -10,8 +10,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from tpu.models import internals
-from tpu.models.places import Reach, places_of, renumbered
+from tpu.keras import internals
+from tpu.keras.places import Reach, places_of, renumbered
 
 
 def optimizers_by_path(model: keras.Model) -> dict[str, keras.Optimizer]:

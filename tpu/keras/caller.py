@@ -14,8 +14,8 @@ from keras.callbacks import Callback
 from budget import Engine
 from budget.errors import UsageError
 from budget.log import logger
-from tpu.models import internals, monitors
-from tpu.models.state import optimizers_by_path
+from tpu.keras import internals, monitors
+from tpu.keras.state import optimizers_by_path
 
 _USE_STAGES = "Use stages=[budget.Stage(...), ...], with a setup function or an optimizer for that."
 

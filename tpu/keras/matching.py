@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from budget.errors import UsageError
-from tpu.models import internals
+from tpu.keras import internals
 
 # These may come and go: a metric starts afresh, and the step does not touch an idle variable.
 _OPTIONAL_GROUPS = ("metrics", "idle")

@@ -15,7 +15,7 @@ from budget.errors import DamagedCheckpointError, UsageError
 from budget.log import logger
 from budget.store.files import Location
 from budget.store.folder import RECORDS
-from tpu.models import internals, monitors
+from tpu.keras import internals, monitors
 from tpu.options import FitOptions
 
 _MODEL = "model.keras"

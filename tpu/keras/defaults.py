@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import keras
 
-from tpu.models import internals
+from tpu.keras import internals
 
 
 def apply(precision: str | None, seed: int | None) -> None:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from tpu.models import internals
+from tpu.keras import internals
 
 _KERAS_PARTS = (
     keras.Layer,

@@ -11,7 +11,7 @@ from keras.callbacks import Callback
 
 from budget.callbacks import FineCSVLogger
 from budget.store.files import Drivers, Location
-from tpu.models import internals, monitors
+from tpu.keras import internals, monitors
 
 LOGGERS = (keras.callbacks.CSVLogger, FineCSVLogger)
 

@@ -16,10 +16,10 @@ from budget import Stage
 from budget.log import logger
 from budget.overrides import overrides
 from budget.runner import Checksum
-from tpu.models import internals
-from tpu.models.describe import arguments_of, call, checksum, describe, untraced
-from tpu.models.stages import RATE_SETTERS
-from tpu.models.state import optimizers_by_path
+from tpu.keras import internals
+from tpu.keras.describe import arguments_of, call, checksum, describe, untraced
+from tpu.keras.stages import RATE_SETTERS
+from tpu.keras.state import optimizers_by_path
 from tpu.task import Task
 
 OF_THE_MACHINE = ("jit_compile", "replicas", "jax version", "keras version", "tensorflow version")

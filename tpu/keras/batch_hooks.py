@@ -9,10 +9,10 @@ from keras.callbacks import Callback
 from budget import Engine, Hook, Trigger
 from budget.log import logger
 from budget.overrides import overrides
-from tpu.models import cadences
-from tpu.models.caller import Caller
-from tpu.models.executions import Begins, Cadence, Ends, Executions
-from tpu.models.logs import Logs
+from tpu.keras import cadences
+from tpu.keras.caller import Caller
+from tpu.keras.executions import Begins, Cadence, Ends, Executions
+from tpu.keras.logs import Logs
 
 
 def batch_hooks(

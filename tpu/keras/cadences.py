@@ -9,8 +9,8 @@ from collections.abc import Callable
 from keras.callbacks import Callback
 
 from budget.overrides import overrides
-from tpu.models import internals
-from tpu.models.executions import Cadence, Executions
+from tpu.keras import internals
+from tpu.keras.executions import Cadence, Executions
 
 BEGIN = ("on_train_batch_begin", "on_batch_begin")
 END = ("on_train_batch_end", "on_batch_end")

@@ -14,8 +14,8 @@ import budget
 from budget.progress import Progress
 from tests.simulation import column
 from tests.tpu.helpers import EPOCH, X, Y, fit, make_data, make_model, weights
-from tpu.models.cadences import cadence_of
-from tpu.models.executions import Ends
+from tpu.keras.cadences import cadence_of
+from tpu.keras.executions import Ends
 
 QUICK = {"loop_form": "graph", "steps_per_loop": 50}
 

@@ -17,7 +17,7 @@ import budget
 import tpu
 from tests.simulation import At, column
 from tests.tpu.helpers import fit, make_data, make_model
-from tpu.models.settings import Settings
+from tpu.keras.settings import Settings
 
 
 def values(

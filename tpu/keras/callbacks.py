@@ -19,11 +19,11 @@ from budget.log import logger
 from budget.overrides import overrides
 from budget.stops import Stop
 from budget.store.files import Drivers
-from tpu.models import cadences, export, monitors
-from tpu.models.batch_hooks import batch_hooks
-from tpu.models.caller import Caller
-from tpu.models.logs import Logs, in_order
-from tpu.models.memory import LOGGERS, Memory, counted
+from tpu.keras import cadences, export, monitors
+from tpu.keras.batch_hooks import batch_hooks
+from tpu.keras.caller import Caller
+from tpu.keras.logs import Logs, in_order
+from tpu.keras.memory import LOGGERS, Memory, counted
 from tpu.task import Task
 
 _EPOCH = ("on_epoch_begin", "on_epoch_end")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import keras
 
-from tpu.models.internals import innermost, schedule_count, schedule_of
+from tpu.keras.internals import innermost, schedule_count, schedule_of
 from tpu.schedule import BudgetSchedule
 
 
