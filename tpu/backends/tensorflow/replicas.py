@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from budget.errors import UsageError
-from budget.job.agreement import Agreement
 from tpu.backends.tensorflow import tpu_variables
 from tpu.backends.tensorflow.pipeline import runs_python
 
-_AGREED_VALUES = len(dataclasses.fields(Agreement))  # Fewer are padded: one size, one trace.
+_FEWEST_AGREED = 16  # Values are padded to a power of two from here on: few sizes, few traces.
 _Policy = tf.data.experimental.AutoShardPolicy
 
 
@@ -59,7 +57,7 @@ class Replicas:
         """The least of each value over all workers."""
         if not self.many_workers:
             return values
-        padded = np.zeros(_AGREED_VALUES)
+        padded = np.zeros(max(_FEWEST_AGREED, 1 << (len(values) - 1).bit_length()))
         padded[: len(values)] = values
         return self._gather(tf.constant(padded)).numpy().min(axis=0)[: len(values)].tolist()
 
@@ -80,7 +78,7 @@ class Replicas:
         # A sum of rows that are zero but for each replica's own: far quicker than `gather`.
         def own_row() -> tf.Tensor:
             row = tf.distribute.get_replica_context().replica_id_in_sync_group
-            return tf.scatter_nd([[row]], [values], [self.count, _AGREED_VALUES])
+            return tf.scatter_nd([[row]], [values], [self.count, values.shape[0]])
 
         return self.strategy.reduce("SUM", self.strategy.run(own_row), axis=None)
 
