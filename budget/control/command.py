@@ -15,7 +15,7 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from budget.console.display import render
+from budget.console import render
 from budget.control.client import Client, why_not_live
 from budget.control.presence import Presence
 from budget.errors import UsageError, read_named, shown

@@ -7,10 +7,8 @@ import socket
 
 from budget.errors import UsageError
 from budget.store.files import Location
-from budget.store.heartbeat import Heartbeat
-from budget.store.lease import process_exists
-from budget.store.lock import is_locked
-from budget.store.summary import SUMMARY, Result
+from budget.store.lock import is_locked, process_exists
+from budget.store.summary import SUMMARY, Heartbeat, Result
 from budget.timing.clock import Clock
 
 # With no lock to go by, a job is taken for dead once it has missed this many heartbeats.

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from budget.console.lines import Console
+from budget.console import Console
 from budget.errors import UsageError
 from budget.job.course import Course
 from budget.job.device import Device
@@ -23,13 +23,10 @@ from budget.log import logger
 from budget.records import EvalRecord, LoopRecord, Recorder
 from budget.status import Phase, Status
 from budget.stops import Stop
-from budget.store.best import Best
-from budget.store.csvlog import Tables
+from budget.store.exports import Best
 from budget.store.folder import UNWRITTEN, History, RunFolder
-from budget.store.heartbeat import Heartbeat
-from budget.store.pace import REMOTE_WRITE_SECS
-from budget.store.summary import SUMMARY, Rehearsed, Result
-from budget.store.tensorboard import Scalars
+from budget.store.logs import REMOTE_WRITE_SECS, Scalars, Tables
+from budget.store.summary import SUMMARY, Heartbeat, Rehearsed, Result
 from budget.timing.clock import Clock
 from budget.timing.deadline import Deadline
 from budget.timing.durations import format_secs

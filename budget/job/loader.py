@@ -10,10 +10,9 @@ from budget.errors import DamagedCheckpointError
 from budget.job.device import Device
 from budget.log import logger
 from budget.store import checksums
-from budget.store.checkpoints import Checkpoint
+from budget.store.checkpoints import PARTS, Checkpoint
 from budget.store.files import temporary_folder
 from budget.store.folder import RunFolder
-from budget.store.parts import PARTS
 
 
 class Loader:

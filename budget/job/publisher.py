@@ -9,8 +9,7 @@ from budget.job.journal import Journal
 from budget.job.staging import Staging
 from budget.overrides import overrides
 from budget.runner import Runner
-from budget.store.best import Best, BestFolder
-from budget.store.exports import Exports
+from budget.store.exports import Best, BestFolder, Exports
 from budget.store.files import Location
 from budget.store.folder import RunFolder
 from budget.timing.clock import Clock

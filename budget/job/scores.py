@@ -14,8 +14,8 @@ from budget.job.journal import Journal
 from budget.job.publisher import Publisher
 from budget.log import logger
 from budget.options.config import Config
-from budget.options.goal import Goal
-from budget.store.best import Best
+from budget.options.values import Goal
+from budget.store.exports import Best
 from budget.text import format_metrics
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from budget.job.device import Device
 from budget.log import logger
+from budget.store.compile_cache import Programs
 from budget.store.files import Location
 from budget.store.folder import RunFolder
-from budget.store.programs import Programs
 from budget.timing import machine
 from budget.timing.clock import Clock
 

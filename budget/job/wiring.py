@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from budget.console.lines import Console
+from budget.console import Console
 from budget.control.inbox import Inbox
 from budget.control.listener import Listener
 from budget.control.watch import Exit, Watch
@@ -37,9 +37,9 @@ from budget.options.config import Config
 from budget.options.values import OFF
 from budget.runner import Runner
 from budget.stages import Stage
+from budget.store.compile_cache import COMPILE_CACHE
 from budget.store.files import Location
 from budget.store.folder import RunFolder, new_folder
-from budget.store.programs import COMPILE_CACHE
 from budget.timing.clock import Clock
 from budget.timing.deadline import Deadline
 from budget.timing.horizon import Horizon

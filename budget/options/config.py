@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from budget.errors import UsageError, read_named, suggestion
 from budget.options import values
-from budget.options.goal import Goal
+from budget.options.values import Goal
 from budget.timing.durations import parse_duration, parse_moment
 from budget.triggers import Trigger
 

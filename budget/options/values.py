@@ -6,11 +6,12 @@ caller adds the option's name.
 
 from __future__ import annotations
 
+import dataclasses
 import decimal
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
 from budget.errors import UsageError, shown
 from budget.timing.durations import MAX_CHARACTERS, parse_duration
@@ -127,3 +128,58 @@ def interval(value: object) -> Trigger:
     if not triggers:
         raise expected
     return Or(*triggers) if len(triggers) > 1 else triggers[0]
+
+
+_LOWER = (
+    "loss error err mae mse rmse mape msle crossentropy perplexity ppl hinge divergence poisson "
+    "logcosh false wer cer"
+)
+_HIGHER = (
+    "acc accuracy auc precision recall f1 fbeta iou dice r2 bleu rouge similarity sensitivity "
+    "specificity correlation true"
+)
+_SIGNS = {**dict.fromkeys(_LOWER.split(), 1), **dict.fromkeys(_HIGHER.split(), -1)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Goal:
+    metric: str
+    is_maximized: bool
+
+    # The badness of NaN. It is finite, so that infinity can stand for no score at all.
+    WORST = 1e300
+
+    @classmethod
+    def read(cls, value: object) -> Goal:
+        """From text such as `val_loss` or `val_score:max`."""
+        if isinstance(value, Goal):
+            return value
+        name = text(value)
+        if given := re.fullmatch(r"(.+?)\s*:\s*(min|max)", name, re.IGNORECASE):
+            return cls(given[1], given[2].lower() == "max")
+        # The last word counts, since earlier ones may name a validation set or an output.
+        signs = [_SIGNS[word] for word in re.split(r"[\W_]+", name.lower()) if word in _SIGNS]
+        if not signs or ":" in name:
+            metric = name.partition(":")[0]
+            raise UsageError(
+                f"cannot tell whether {shown(name)} should be low or high. "
+                f"Write {shown(metric + ':min')} or {shown(metric + ':max')}."
+            )
+        return cls(name, signs[-1] < 0)
+
+    def __str__(self) -> str:
+        return f"{self.metric}:{'max' if self.is_maximized else 'min'}"
+
+    def find(self, names: Iterable[str]) -> str | None:
+        """The name that is meant, which may differ in letter case or by `val_`."""
+        by_case = {name.lower(): name for name in names}
+        return by_case.get(f"val_{self.metric.lower()}") or by_case.get(self.metric.lower())
+
+    def badness(self, metrics: Mapping[str, float | None]) -> float | None:
+        """Lower is better, and NaN is the worst. None if the metric is not there."""
+        if (name := self.find(metrics)) is None:
+            return None
+        value = metrics[name]
+        if value is None or math.isnan(value):
+            return self.WORST
+        return min(self.WORST, -value if self.is_maximized else value)

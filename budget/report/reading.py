@@ -12,8 +12,8 @@ import numpy as np
 
 from budget.control.presence import has_a_job
 from budget.errors import UsageError
-from budget.store.csvlog import EVALS, LOOPS
 from budget.store.files import Location
+from budget.store.logs import EVALS, LOOPS
 from budget.store.spreadsheet import Sheet
 from budget.store.summary import SUMMARY, Result
 from budget.timing.clock import Clock

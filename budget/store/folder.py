@@ -10,24 +10,21 @@ from collections.abc import Callable, Iterator
 
 from budget.errors import UsageError
 from budget.log import logger
-from budget.store import csvlog
-from budget.store.best import BEST, Best, BestFolder
+from budget.store import logs
 from budget.store.checkpoints import Checkpoint, Checkpoints
-from budget.store.exports import Exports
+from budget.store.compile_cache import COMPILE_CACHE
+from budget.store.exports import BEST, Best, BestFolder, Exports
 from budget.store.files import Location
-from budget.store.hold import Hold
-from budget.store.lease import LEASE
-from budget.store.lock import LOCK
-from budget.store.programs import COMPILE_CACHE
+from budget.store.lock import LEASE, LOCK, Hold
+from budget.store.logs import TENSORBOARD
 from budget.store.summary import SUMMARY, Result
-from budget.store.tensorboard import TENSORBOARD
 from budget.timing import ledger, slurm
 from budget.timing.clock import Clock
 
 _CHECKPOINTS = "checkpoints"
 # The part of a checkpoint's state that holds the rows which the logs did not have yet.
 UNWRITTEN = "unwritten_rows"
-RECORDS = (SUMMARY, csvlog.LOOPS, csvlog.EVALS)
+RECORDS = (SUMMARY, logs.LOOPS, logs.EVALS)
 _OURS = (*RECORDS, TENSORBOARD, _CHECKPOINTS, BEST, COMPILE_CACHE)
 
 
@@ -101,7 +98,7 @@ class RunFolder:
             self._has_damaged_summary = True
             logger.warning("%r is damaged. The time account goes on from the checkpoint.", file.url)
         state = checkpoint.state if checkpoint else {}
-        last_row_secs = csvlog.survey(self.root, state.get("step", 0), state.get(UNWRITTEN, {}))
+        last_row_secs = logs.survey(self.root, state.get("step", 0), state.get(UNWRITTEN, {}))
         restored = state.get("time_secs", {})
         latest = max(restored, summary.time_secs if summary else {}, key=lambda s: sum(s.values()))
         time_secs = ledger.after_rollback(latest, restored, last_row_secs)

@@ -1,13 +1,16 @@
-"""`summary.json`, which is also what a run returns."""
+"""`summary.json`, which is also what a run returns, and the heartbeat in it."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from budget.errors import UsageError
+from budget.records import EvalRecord, LoopRecord
+from budget.status import Phase, Status
 from budget.store.formats import FORMAT_VERSION, from_stored, parse, require_known_version, strict
 
 SUMMARY = "summary.json"
@@ -92,3 +95,37 @@ class Result:
             raise
         except (ValueError, KeyError, TypeError, AttributeError):
             return None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Heartbeat:
+    """
+    Attributes:
+        job: Drawn at random by each job. A request names it.
+        at: When it was written, in seconds since 1970 on its host's clock.
+        every_secs: How often it is written.
+    """
+
+    job: str
+    host: str
+    pid: int
+    at: float
+    every_secs: float
+    status: Status
+
+    def as_json(self) -> dict[str, Any]:
+        document = strict(dataclasses.asdict(self))
+        document["status"]["phase"] = self.status.phase.value
+        return document
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> Heartbeat:
+        stored = document["status"]
+        loop, evaluation = stored["loop"], stored["evaluation"]
+        typed = {
+            "phase": Phase(stored["phase"]),
+            "loop": loop and from_stored(LoopRecord, loop),
+            "evaluation": evaluation and from_stored(EvalRecord, evaluation),
+            **{name: math.inf for name in ("time_left", "time_limit") if stored[name] is None},
+        }
+        return from_stored(cls, {**document, "status": from_stored(Status, {**stored, **typed})})

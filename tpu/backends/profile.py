@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from budget import Engine, Hook, Progress, Trigger
 from budget.log import logger
-from budget.store.tensorboard import TENSORBOARD
+from budget.store.logs import TENSORBOARD
 
 
 class _AtSteps(Trigger):

@@ -8,7 +8,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from budget import Hook, SeveralIteration, UsageError
-from budget.options.goal import Goal
+from budget.options.values import Goal
 from budget.report.command import main
 from budget.store.files import Location
 from tests.cluster import run_pair

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import budget
-from budget.store import programs
+from budget.store import compile_cache
 from budget.timing import machine
 from tests.simulation import Device, Simulation, simulate
 
@@ -65,7 +65,7 @@ def test_a_cache_that_cannot_be_used_gets_a_warning(caplog):
 
 
 def test_the_cache_keeps_to_its_cap(monkeypatch):
-    monkeypatch.setattr(programs, "MAX_BYTES", 10)
+    monkeypatch.setattr(compile_cache, "MAX_BYTES", 10)
     for steps, platform in enumerate("abcd", 1):
         compiles(steps, platform)
     assert len(list(Path("run/compile_cache").iterdir())) == 2

@@ -10,7 +10,7 @@ import pytest
 from budget import UsageError
 from budget.store import lock
 from budget.store.files import Location
-from budget.store.lease import LEASE, Lease, here
+from budget.store.lock import LEASE, Lease, here
 from tests.simulation import At, Simulation, simulate
 
 WALL = 1_900_000_000

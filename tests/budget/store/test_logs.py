@@ -9,9 +9,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import budget
 from budget import ManualClock
-from budget.store import csvlog
-from budget.store.csvlog import CsvLog
+from budget.store import logs
 from budget.store.files import Location
+from budget.store.logs import CsvLog
 from budget.store.spreadsheet import Sheet
 from tests.guard.sitecustomize import OutsideHostError, guard
 from tests.simulation import At, Device, column, rows, simulate, summary
@@ -59,7 +59,7 @@ def test_a_mount_that_rejects_appends_gets_every_row(monkeypatch):
     def no_appends(path, mode):
         raise OSError(errno.EOPNOTSUPP, "no appends")
 
-    monkeypatch.setattr(csvlog, "open", no_appends, raising=False)
+    monkeypatch.setattr(logs, "open", no_appends, raising=False)
     simulate(steps_per_loop=1, max_steps=5)
     assert column("run/loops.csv", "step") == [1, 2, 3, 4, 5]
 

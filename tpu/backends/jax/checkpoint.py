@@ -17,9 +17,9 @@ import jax
 import numpy as np
 
 from budget.errors import DamagedCheckpointError
+from budget.store.checkpoints import PARTS
 from budget.store.files import Location
 from budget.store.formats import parse
-from budget.store.parts import PARTS
 from tpu import headroom
 from tpu.backends import choice
 from tpu.backends.jax import sharded

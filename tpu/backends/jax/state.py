@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from budget.store.parts import LEAST_PART_BYTES, frozen_name
+from budget.store.checkpoints import LEAST_PART_BYTES, frozen_name
 from tpu.backends.jax import checkpoint
 from tpu.backends.jax.devices import Devices, is_spread, on_the_host
 from tpu.backends.jax.trainee import Trainee

@@ -17,8 +17,8 @@ import tensorflow as tf
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from budget.errors import DamagedCheckpointError, first_line
+from budget.store.checkpoints import PARTS
 from budget.store.formats import parse
-from budget.store.parts import PARTS
 from tpu import headroom
 from tpu.backends import choice
 from tpu.backends.tensorflow import gfile, quiet

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from budget.store.parts import LEAST_PART_BYTES, frozen_name
+from budget.store.checkpoints import LEAST_PART_BYTES, frozen_name
 from tpu.backends.tensorflow import bundle
 from tpu.backends.tensorflow.copier import Copier
 from tpu.backends.tensorflow.inventory import Inventory
