@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tpu import headroom
+from tpu.state import headroom
 
 GIB = 1 << 30
 GROUPS = {

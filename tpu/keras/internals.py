@@ -98,11 +98,6 @@ def exclusions_of(optimizer: keras.Optimizer) -> dict[str, Any]:
     return {"exclude_from_weight_decay": found} if found else {}
 
 
-def is_of_a_rate(path: str) -> bool:
-    """Whether this path leads to an optimizer's learning rate, or into its schedule."""
-    return "_learning_rate" in path.split(".")
-
-
 def is_lent(value: Any, name: str) -> bool:
     """Whether this attribute only lists variables that have their home elsewhere."""
     return isinstance(value, keras.Optimizer) and name == "_trainable_variables"

@@ -15,14 +15,12 @@ import numpy as np
 from budget import Stage
 from budget.log import logger
 from budget.overrides import overrides
-from budget.runner import Checksum
 from tpu.keras import internals
 from tpu.keras.describe import arguments_of, call, checksum, describe, untraced
 from tpu.keras.stages import RATE_SETTERS
 from tpu.keras.state import optimizers_by_path
 from tpu.task import Task
 
-OF_THE_MACHINE = ("jit_compile", "replicas", "jax version", "keras version", "tensorflow version")
 _RATE = "learning_rate"
 _Values = Mapping[str, Any]
 # For each model that a job has trained in this process: what the code said, and what the job left.
@@ -91,28 +89,6 @@ class Settings:
             return False
         self.caveats.append(f"{name} was {restored}, and is now {rate}.")
         return True
-
-
-def of_the_steps(
-    training: tuple[str | None, object], loss: tuple[str | None, object], *given: object
-) -> dict[str, Checksum]:
-    """The checksums of the train step and of the validation loss, each with its batch's shapes.
-
-    They are compared only if all that is `given` is the same: a change there has its own name.
-    """
-    changes = {
-        "the train step": (training, "its operations or constants differ from the last job's"),
-        "the validation loss": (
-            loss,
-            "it is computed otherwise, and not compared with earlier ones",
-        ),
-    }
-    return {
-        name: Checksum(
-            value, f"{name.capitalize()} has changed: {how}.", checksum(repr((shapes, given)))
-        )
-        for name, ((value, shapes), how) in changes.items()
-    }
 
 
 def _shows_in_the_step(name: str, value: object) -> bool:

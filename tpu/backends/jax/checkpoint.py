@@ -20,11 +20,11 @@ from budget.errors import DamagedCheckpointError
 from budget.store.checkpoints import PARTS
 from budget.store.files import Location
 from budget.store.formats import parse
-from tpu import headroom
 from tpu.backends import choice
 from tpu.backends.jax import sharded
 from tpu.backends.jax.devices import Devices, is_spread
-from tpu.keras.matching import Entry
+from tpu.state import headroom
+from tpu.state.matching import Entry
 
 # Each member is an array's raw bytes, with the checksum that every zip archive has.
 ARRAYS = "arrays.zip"

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from tpu.keras.computation import Computation, Operation
+from tpu.state.computation import Computation, Operation
 
 _COMMUTING = ("add", "add_any", "mul", "max", "min")
 _Operand = tuple[Hashable, int]

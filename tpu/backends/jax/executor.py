@@ -16,8 +16,8 @@ from tpu.backends.jax.cache import Cache
 from tpu.backends.jax.devices import Devices
 from tpu.backends.jax.program import Eager, Program, Tally, looked_up
 from tpu.backends.jax.tracing import Step, Traced
-from tpu.keras.logs import settled
-from tpu.keras.matching import Entry
+from tpu.metrics import settled
+from tpu.state.matching import Entry
 
 # Two calls are under way at a time, so an interrupt takes up to four times this.
 _CALL_SECS = 0.05

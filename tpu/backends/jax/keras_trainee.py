@@ -15,11 +15,11 @@ from budget.errors import UsageError
 from tpu.data.batches import with_nones
 from tpu.data.class_weights import ClassWeights
 from tpu.keras import export, internals, state
-from tpu.keras.logs import flat
-from tpu.keras.matching import Entry
 from tpu.keras.places import Reach, places_of
 from tpu.keras.settings import Settings
 from tpu.keras.stages import Stages
+from tpu.metrics import flat
+from tpu.state.matching import Entry
 from tpu.task import Task
 
 

@@ -21,8 +21,8 @@ from budget.store.files import Location
 from tpu.backends.jax.hyperparameters import Hyperparameters
 from tpu.backends.jax.plain_batches import unboxed
 from tpu.keras import internals
-from tpu.keras.logs import flat
-from tpu.keras.matching import Entry
+from tpu.metrics import flat
+from tpu.state.matching import Entry
 from tpu.task import Task
 
 _EXPORT = "state.npz"

@@ -13,7 +13,7 @@ import numpy as np
 from tpu.backends.jax.devices import Devices
 from tpu.backends.jax.plain_batches import examples_in
 from tpu.backends.jax.tracing import Step, Traced
-from tpu.keras.logs import BATCH_WEIGHT
+from tpu.metrics import BATCH_WEIGHT
 
 # Without it, a loop on a CPU copies each weight once a step. It changes no bit.
 _CPU_LOOP_OPTIONS = {"xla_cpu_copy_insertion_use_region_analysis": True}

@@ -33,8 +33,8 @@ from tpu.data.inputs import label
 from tpu.data.validation_sets import ValidationSets
 from tpu.jax_model import JaxModel
 from tpu.keras.logs import Logs
-from tpu.keras.settings import OF_THE_MACHINE, of_the_steps
 from tpu.options import FitOptions
+from tpu.state.steps import OF_THE_MACHINE, of_the_steps
 from tpu.task import Task
 
 # An input thread that is inside TensorFlow when the interpreter ends would abort the process.

@@ -15,7 +15,7 @@ from budget.store.checkpoints import LEAST_PART_BYTES, frozen_name
 from tpu.backends.jax import checkpoint
 from tpu.backends.jax.devices import Devices, is_spread, on_the_host
 from tpu.backends.jax.trainee import Trainee
-from tpu.keras.matching import Entry, Side, match
+from tpu.state.matching import Entry, Side, match
 
 
 class State:

@@ -16,7 +16,7 @@ from tpu.backends.jax.program import looked_up
 from tpu.backends.jax.state import State
 from tpu.backends.jax.tracing import Traced
 from tpu.backends.jax.trainee import Trainee
-from tpu.keras.matching import Traits
+from tpu.state.matching import Traits
 
 # What each of TensorFlow's loop forms comes to on JAX.
 FORMS = {"graph": "xla", "xla": "xla", "fused": "fused", "unrolled": "fused"}

@@ -13,8 +13,8 @@ from jax.extend import core
 
 from budget.errors import UsageError
 from tpu.backends.jax import computation, convolutions
-from tpu.keras.computation import DATA_VALUES, Computation, Operation
-from tpu.keras.matching import Entry
+from tpu.state.computation import DATA_VALUES, Computation, Operation
+from tpu.state.matching import Entry
 
 # From the state's leaves and a batch to the new leaves and the metrics.
 Step = Callable[[list[Any], Any], tuple[list[Any], dict[str, Any]]]

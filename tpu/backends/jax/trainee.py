@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from budget import Engine, Stage
-from tpu.keras.matching import Entry
+from tpu.state.matching import Entry
 
 
 class Trainee(Protocol):

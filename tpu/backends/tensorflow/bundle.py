@@ -19,10 +19,10 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 from budget.errors import DamagedCheckpointError, first_line
 from budget.store.checkpoints import PARTS
 from budget.store.formats import parse
-from tpu import headroom
 from tpu.backends import choice
 from tpu.backends.tensorflow import gfile, quiet
-from tpu.keras.matching import Entry
+from tpu.state import headroom
+from tpu.state.matching import Entry
 
 Write = Callable[[str], None]
 _Found = TypeVar("_Found")

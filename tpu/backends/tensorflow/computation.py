@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tpu.keras.computation import DATA_VALUES, Computation, Operation, checksum
+from tpu.state.computation import DATA_VALUES, Computation, Operation, checksum
 
 READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 _COMMUTING = ("AddN", "AddV2", "Mul", "Maximum", "Minimum")

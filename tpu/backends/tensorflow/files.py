@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from budget.store import checksums
 from tpu.backends.tensorflow.dataset_graph import DatasetGraph
-from tpu.keras.computation import checksum
+from tpu.state.computation import checksum
 
 _READERS = ("ReadFile", "TextLineDataset", "TFRecordDataset", "FixedLengthRecord", "CSVDataset")
 _BUCKETS = (b"gs://", b"s3://", b"ram://")

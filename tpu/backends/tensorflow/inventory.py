@@ -11,9 +11,9 @@ import keras
 import tensorflow as tf
 
 from tpu.backends.tensorflow.steps import Step
-from tpu.keras.matching import Entry, Traits
 from tpu.keras.places import Reach, places_of, renumbered
 from tpu.keras.state import given_names, groups_of
+from tpu.state.matching import Entry, Traits
 
 # These keep state in something that is no variable.
 _TABLE_WRITES = ("LookupTableInsert", "LookupTableRemove", "QueueEnqueue")

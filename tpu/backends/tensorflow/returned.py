@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tpu.backends.tensorflow.computation import StepGraph
 from tpu.backends.tensorflow.replicas import Replicas
-from tpu.keras.logs import BATCH_WEIGHT, flat
+from tpu.metrics import BATCH_WEIGHT, flat
 
 
 class Returned:

@@ -13,7 +13,7 @@ import tensorflow as tf
 from budget import Engine, Loop, Runner, Stage
 from budget.store.files import Location
 from budget.timing.clock import Clock
-from tpu import cloud, headroom
+from tpu import cloud
 from tpu.backends.tensorflow import bookmark, bundle, datasets, faults, gfile, xla_cache
 from tpu.backends.tensorflow.bundle import Write
 from tpu.backends.tensorflow.feed import Feed
@@ -29,8 +29,10 @@ from tpu.data.inputs import Inputs, empty_dataset
 from tpu.data.validation_sets import ValidationSets
 from tpu.keras import export, state
 from tpu.keras.logs import Logs
-from tpu.keras.settings import OF_THE_MACHINE, Settings, of_the_steps
+from tpu.keras.settings import Settings
 from tpu.keras.stages import Stages
+from tpu.state import headroom
+from tpu.state.steps import OF_THE_MACHINE, of_the_steps
 from tpu.task import Task
 
 

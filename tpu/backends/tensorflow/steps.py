@@ -18,8 +18,8 @@ from tpu.backends.tensorflow.returned import Returned
 from tpu.backends.tensorflow.xla_cache import stable_names
 from tpu.data.batches import with_nones
 from tpu.keras import internals, state
-from tpu.keras.computation import Role
-from tpu.keras.logs import flat, settled
+from tpu.metrics import flat, settled
+from tpu.state.computation import Role
 
 
 def trace(function: Callable[..., Any], *specs: Any) -> Any:

@@ -16,7 +16,7 @@ from tpu.backends.tensorflow.copier import Copier
 from tpu.backends.tensorflow.inventory import Inventory
 from tpu.backends.tensorflow.replicas import Replicas
 from tpu.backends.tensorflow.steps import Step
-from tpu.keras.matching import Entry, Side, match
+from tpu.state.matching import Entry, Side, match
 
 _SAME_ON_ALL_REPLICAS = ("weights", "optimizer")
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from budget.errors import UsageError
-from tpu.keras import internals
 
 # These may come and go: a metric starts afresh, and the step does not touch an idle variable.
 _OPTIONAL_GROUPS = ("metrics", "idle")
@@ -57,7 +56,7 @@ class Entry:
     @property
     def is_optional(self) -> bool:
         """A schedule may take the place of a plain rate, which is a variable, or the reverse."""
-        return self.group in _OPTIONAL_GROUPS or internals.is_of_a_rate(self.key or "")
+        return self.group in _OPTIONAL_GROUPS or "_learning_rate" in (self.key or "").split(".")
 
 
 class Side:
