@@ -10,10 +10,9 @@ import threading
 from collections.abc import Iterator
 from typing import TextIO
 
-from absl import logging as absl_logging
-
 # A child of absl's logger: it follows --verbosity in a binary, yet can be shown on its own.
-logger = absl_logging.get_absl_logger().getChild("step_budget")
+# It is got by name, and absl is imported only once a job runs, since that defines flags.
+logger = logging.getLogger("absl.step_budget")
 
 
 def say(text: str, stream: TextIO) -> None:
@@ -37,6 +36,8 @@ def flush_streams() -> None:
 @contextlib.contextmanager
 def handlers_following(stream: TextIO, stand_in: TextIO) -> Iterator[None]:
     """Points the handlers that write to `stream` at `stand_in`, as the live display needs."""
+    from absl import logging as absl_logging
+
     absl_handler = absl_logging.get_absl_handler().python_handler
     with contextlib.ExitStack() as stack:
         for handler in (*logger.handlers, *logging.root.handlers, absl_handler):
@@ -77,6 +78,8 @@ class _LibraryCalls:
                     self._undo.close()
 
     def _take_over(self) -> None:
+        from absl import logging as absl_logging
+
         self._undo.callback(logger.setLevel, logger.level)
         if logger.hasHandlers():
             return
