@@ -25,6 +25,8 @@ from budget.text import best_line, format_metrics, printable
 from budget.timing.durations import format_secs
 
 _REDRAW_SECS = 0.5
+# The farewell names the wait for input from this share of the training time on.
+_NOTABLE_WAIT = 0.1
 
 
 class Display:
@@ -123,10 +125,6 @@ def _progress(status: Status) -> Table | Text:
     line = Table.grid(padding=(0, 1))
     line.add_row(ProgressBar(total=1, completed=done, width=30), f"{min(done, 1):.0%}, {when}")
     return line
-
-
-# The farewell names the wait for input from this share of the training time on.
-_NOTABLE_WAIT = 0.1
 
 
 class Console(Recorder):

@@ -20,6 +20,15 @@ from budget.triggers import Auto, EveryEpoch, EverySeconds, Or, SeveralIteration
 MAX_COUNT = 10**15
 OFF = "off"
 _QUOTES = "\"'\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
+_LOWER = (
+    "loss error err mae mse rmse mape msle crossentropy perplexity ppl hinge divergence poisson "
+    "logcosh false wer cer"
+)
+_HIGHER = (
+    "acc accuracy auc precision recall f1 fbeta iou dice r2 bleu rouge similarity sensitivity "
+    "specificity correlation true"
+)
+_SIGNS = {**dict.fromkeys(_LOWER.split(), 1), **dict.fromkeys(_HIGHER.split(), -1)}
 
 
 def whole_number(minimum: int, maximum: int = MAX_COUNT) -> Callable[[object], int]:
@@ -128,17 +137,6 @@ def interval(value: object) -> Trigger:
     if not triggers:
         raise expected
     return Or(*triggers) if len(triggers) > 1 else triggers[0]
-
-
-_LOWER = (
-    "loss error err mae mse rmse mape msle crossentropy perplexity ppl hinge divergence poisson "
-    "logcosh false wer cer"
-)
-_HIGHER = (
-    "acc accuracy auc precision recall f1 fbeta iou dice r2 bleu rouge similarity sensitivity "
-    "specificity correlation true"
-)
-_SIGNS = {**dict.fromkeys(_LOWER.split(), 1), **dict.fromkeys(_HIGHER.split(), -1)}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,8 +13,7 @@ import numpy as np
 from budget.control.presence import has_a_job
 from budget.errors import UsageError
 from budget.store.files import Location
-from budget.store.logs import EVALS, LOOPS
-from budget.store.spreadsheet import Sheet
+from budget.store.logs import EVALS, LOOPS, reading
 from budget.store.summary import SUMMARY, Result
 from budget.timing.clock import Clock
 
@@ -78,24 +77,15 @@ def read_run(folder: str) -> Run:
 def _read_log(log: Location, names: Sequence[str]) -> Log:
     values, is_cut = array.array("d"), array.array("b")
     cuts: collections.Counter[str] = collections.Counter()
-    losses: list[str] = []
-    if log.exists():
-        if (size := log.size()) > MAX_LOG_BYTES:
-            raise UsageError(f"{log.url} has {size:,} bytes; the limit is 2 GiB.")
-        with log.reading() as file:
-            table = Sheet(file, log.url)
-            losses = [name for name in table.columns if "loss" in name.lower()][:_MOST_LOSSES]
-            waits = [name.lower() for name in table.columns if name.lower() == "input_wait_secs"]
-            names = [*names, *waits, *losses]
-            cells = [
-                (table.count if name in ("step", "steps") else table.number, table.index(name))
-                for name in (names if table.columns else ())
-            ]
-            cut_index = table.index("cut_by") if table.columns and "steps" in names else None
-            for row in table:
-                numbers = [read(row, index) for read, index in cells]
-                if not 0 <= numbers[0] < math.inf:  # No step: a total, or a note, typed below.
-                    continue
+    if log.exists() and (size := log.size()) > MAX_LOG_BYTES:
+        raise UsageError(f"{log.url} has {size:,} bytes; the limit is 2 GiB.")
+    with reading(log) as table:
+        cut_index = table.index("cut_by") if table.columns and "steps" in names else None
+        losses = [name for name in table.columns if "loss" in name.lower()][:_MOST_LOSSES]
+        waits = {"input_wait_secs"} & set(map(str.lower, table.columns))
+        names = [*names, *waits, *losses]
+        for row, numbers in table.rows(*names):
+            if 0 <= numbers[0] < math.inf:  # Else it is a total, or a note, typed below.
                 values.extend(numbers)
                 cut = "" if cut_index is None else row[cut_index].strip()
                 is_cut.append(bool(cut))

@@ -21,6 +21,14 @@ from budget.store import arrays
 from budget.store.files import Location
 from budget.store.formats import FORMAT_VERSION, parse, require_known_version
 
+# Written last, and atomically. A folder without it is the wreck of a save.
+_STATE = "state.json"
+_ARRAYS = "arrays.npz"
+# Marks a checkpoint that could not be read. It is never used or removed again.
+_DAMAGED = "DAMAGED"
+# The serial number comes first because one step can be saved twice, and a run can go back.
+# Fixed widths keep one name from being the prefix of another, which confuses object stores.
+_NAME = re.compile(r"\d{8}-step-\d{12,}")
 PARTS = "parts"
 # Less than this is not worth a part.
 LEAST_PART_BYTES = 1 << 20
@@ -38,7 +46,7 @@ def frozen_name(weights: Iterable[tuple[object, memoryview]]) -> str:
 
 
 class Parts:
-    """Folders that are named after their content.
+    """What several checkpoints have in common, in folders that are named after their content.
 
     Attributes:
         sound: The parts that this job has last written or seen verified. It relies on no others.
@@ -60,24 +68,12 @@ class Parts:
         folder.make_folder()
         (folder / _MARKER).write(b"\n")
 
-    def prune(self, needed: Callable[[], Collection[str]], surely_needed: Collection[str]) -> None:
-        """To find what is `needed` takes reads, so it is only asked if there is a part in doubt."""
-        others = set(self.root.names()) - set(surely_needed)
-        if in_doubt := {
+    def besides(self, names: Collection[str]) -> set[str]:
+        """The other parts that this run has written."""
+        others = set(self.root.names()) - set(names)
+        return {
             one for one in others if one in self._resumed or (self.root / one / _MARKER).exists()
-        }:
-            for name in in_doubt - set(needed()):
-                (self.root / name).remove()
-
-
-# Written last, and atomically. A folder without it is the wreck of a save.
-_STATE = "state.json"
-_ARRAYS = "arrays.npz"
-# Marks a checkpoint that could not be read. It is never used or removed again.
-_DAMAGED = "DAMAGED"
-# The serial number comes first because one step can be saved twice, and a run can go back.
-# Fixed widths keep one name from being the prefix of another, which confuses object stores.
-_NAME = re.compile(r"\d{8}-step-\d{12,}")
+        }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,7 +166,9 @@ class Checkpoints:
             # First, so that a kill in between leaves a wreck, not a damaged checkpoint.
             (folder / _STATE).remove()
             folder.remove()
-        self.parts.prune(self._parts_needed, parts_in_use)
+        if in_doubt := self.parts.besides(parts_in_use):  # To find what is needed takes reads.
+            for name in in_doubt - set(self._parts_needed()):
+                (self.parts.root / name).remove()
 
     def _parts_needed(self) -> list[str]:
         needed = []

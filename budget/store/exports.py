@@ -1,4 +1,8 @@
-"""The run's exports, the last and the best, told from a user's files of the same names."""
+"""The run's exports, the last and the best, told from a user's files of the same names.
+
+Each export is first made whole in a folder of its own, and its files are marked. Only a file
+that still has its mark is ever replaced or removed.
+"""
 
 from __future__ import annotations
 
@@ -15,44 +19,12 @@ from budget.store import checksums
 from budget.store.files import Location, temporary_folder
 from budget.store.formats import from_stored, parse, strict
 
-_RECORD = ".exports.json"
-# The next export is made whole here before its files take their places.
-_NEXT = ".export-next"
+BEST = "best"
+_BEST_RECORD = "best.json"
 _CHECKED_BYTES = 1 << 20
 
 # By each file's name, the marks that it may have: a kill may come just before it is replaced.
 Marks = dict[str, Sequence[Sequence[Any]]]
-
-
-def marks_in(folder: Location) -> Marks:
-    return {name: [_mark(folder / name)] for name in folder.files()}
-
-
-def is_ours(folder: Location, name: str, marks: Marks) -> bool:
-    size, crc = _mark(folder / name)
-    return any(
-        size == one[0] and (crc == one[1] or None in (crc, one[1])) for one in marks.get(name, ())
-    )
-
-
-def _is_foreign(folder: Location, name: str, marks: Marks) -> bool:
-    return (folder / name).exists() and not is_ours(folder, name, marks)
-
-
-def require_room(folder: Location, names: Iterable[str], marks: Marks) -> None:
-    for name in names:
-        if _is_foreign(folder, name, marks):
-            raise UsageError(
-                f"{(folder / name).url!r} is not as this run wrote it, so it is left alone, and "
-                "the model cannot be exported there. Move it away, or have it written under "
-                "another name, and run again."
-            )
-
-
-def _mark(file: Location) -> list[int | None]:
-    """To read a file in a bucket would take too long, so there its size must do."""
-    is_readable = file.is_local and not file.is_folder()
-    return [file.size(), checksums.of_file(file.url, _CHECKED_BYTES) if is_readable else None]
 
 
 class Exports:
@@ -64,69 +36,57 @@ class Exports:
 
     def __init__(self, root: Location) -> None:
         self._root = root
+        self._record = root / ".exports.json"
         self.marks: Marks | None = {}
 
     def read(self, *, is_resumed: bool) -> None:
         self.marks = None if is_resumed else {}
         with contextlib.suppress(FileNotFoundError, ValueError, TypeError, AttributeError):
-            found = parse((self._root / _RECORD).read()).items()
             self.marks = {
                 name: [[size, crc] for size, crc in marks]
-                for name, marks in found
+                for name, marks in parse(self._record.read()).items()
                 if not (os.path.isabs(name) or ".." in name.split("/"))
             }
 
     def begin(self) -> None:
+        """Without a record, the next job would take the run for one of an earlier format."""
         if self.marks == {}:
-            self._write({})
+            self._record.write(b"{}")
 
     def require_room(self, names: Iterable[str] = ()) -> None:
         if self.marks is not None:
-            require_room(self._root, [*names, *self.marks], self.marks)
+            _require_room(self._root, [*names, *self.marks], self.marks)
 
     def set_aside_damaged(self) -> None:
         """A file that cannot be loaded may also be a user's, of another model."""
-        for name in self.marks or ():
-            if _is_foreign(self._root, name, self.marks or {}):
-                (self._root / name).set_aside("damaged")
+        for name in _foreign(self._root, self.marks or (), self.marks or {}):
+            (self._root / name).set_aside("damaged")
 
     def replace(self, write: Callable[[str], None]) -> None:
         """Each file takes its place whole. What the last export had besides is removed."""
-        root, old = self._root, self.marks or {}
         with contextlib.ExitStack() as stack:
-            made = (
-                root / _NEXT
-                if root.is_local
-                else Location.at(stack.enter_context(temporary_folder()))
-            )
-            made.remove()
-            made.make_folder()
+            made = self._root / ".export-next"
+            if not made.is_local:
+                made = Location.at(stack.enter_context(temporary_folder()))
             stack.callback(made.remove)
-            write(made.url)
-            made.sync()
-            new = marks_in(made)
-            if not new:
-                return
-            if self.marks is not None:
-                require_room(root, new, old)
-            ours = [name for name in old if (root / name).exists() and is_ours(root, name, old)]
-            last = {name: [_mark(root / name)] for name in ours}
-            self._write({name: [*last.get(name, ()), *new.get(name, ())] for name in last | new})
-            for name in new:
-                (root / name).take_over((made / name).url)
+            made.remove()  # A kill may have left it.
+            if new := _make(made, lambda folder: write(folder.url)):
+                self._put_in_place(made, new)
+
+    def _put_in_place(self, made: Location, new: Marks) -> None:
+        root, old = self._root, self.marks or {}
+        if self.marks is not None:
+            _require_room(root, new, old)
+        found = {name: _mark(root / name) for name in old if (root / name).exists()}
+        last = {name: [mark] for name, mark in found.items() if _is_among(mark, old[name])}
+        either = {name: [*last.get(name, ()), *new.get(name, ())] for name in last | new}
+        self._record.write(json.dumps(either).encode())
+        for name in new:
+            (made / name).move_to(root / name)
         if left_over := last.keys() - new.keys():
             for name in left_over:
                 (root / name).remove()
-            self._write(new)
-
-    def _write(self, marks: Marks) -> None:
-        (self._root / _RECORD).write(json.dumps(marks).encode())
-
-
-BEST = "best"
-# The next export is made whole here before it takes the place of the last.
-_BEST_NEXT = ".best-next"
-_BEST_RECORD = "best.json"
+            self._record.write(json.dumps(new).encode())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -135,7 +95,7 @@ class Best:
 
     Attributes:
         serial: Counts the exports that `best/` has held.
-        era: That of its score. See `Position.era_of`.
+        era: That of its score. Only scores of one era can be compared.
         files: What tells the export from a user's files. Format 2 has none.
     """
 
@@ -147,54 +107,53 @@ class Best:
 
 
 class BestFolder:
+    """`best/`. An export counts once it has its record, so the next job can finish a swap."""
+
     def __init__(self, run: Location) -> None:
         self._folder = run / BEST
-        self._next = run / _BEST_NEXT
+        self._next = run / ".best-next"
 
     def read(self) -> Best | None:
         """The newest whole export, even if a kill came before it was in its place."""
-        records = filter(None, map(_read, (self._folder, self._next)))
+        records = filter(None, map(_read_best, (self._folder, self._next)))
         return max(records, key=lambda best: best.serial, default=None)
 
     def require_room(self, names: Iterable[str]) -> None:
         """Refuses an export of these files, if it would replace a user's."""
-        if self.read() != (last := _read(self._folder)):
+        if self.read() != (last := _read_best(self._folder)):
             return  # A kill has cut off a swap, for which there was room.
         if last is None:
-            require_room(self._folder, [*names, _BEST_RECORD], {})
+            _require_room(self._folder, [*names, _BEST_RECORD], {})
         elif last.files is not None:
-            require_room(self._folder, names, last.files)
+            _require_room(self._folder, names, last.files)
 
     def settle(self) -> None:
         """Puts a whole export in its place, and clears away one that is not whole or is older."""
-        if (best := self.read()) and best != (last := _read(self._folder)):
+        if (best := self.read()) and best != (last := _read_best(self._folder)):
             replaced = [_BEST_RECORD, *(best.files or ()), *((last and last.files) or ())]
             self._next.move_over(self._folder, replaced, last=_BEST_RECORD)
         self._next.remove()
 
     def replace(self, best: Best, fill: Callable[[Location], None], *, keeps_last: bool) -> Best:
         """With `keeps_last`, the export that is there stays under another name."""
-        self._next.make_folder()
-        fill(self._next)
-        self._next.sync()
-        best = dataclasses.replace(best, files=marks_in(self._next))
+        best = dataclasses.replace(best, files=_make(self._next, fill))
         self.require_room(best.files or ())
-        if keeps_last and (last := _read(self._folder)):
+        if keeps_last and (last := _read_best(self._folder)):
             kept = self._folder.beside(f"{BEST}.{last.serial}-step-{last.step}")
             self._folder.copy_to(kept)
             logger.warning(
                 "The best score so far cannot be compared any more. Its model is now in %r.",
                 kept.url,
             )
-        _write(self._next, best)
+        _write_best(self._next, best)
         self.settle()
         return best
 
     def amend(self, best: Best) -> None:
-        _write(self._folder, best)
+        _write_best(self._folder, best)
 
 
-def _read(folder: Location) -> Best | None:
+def _read_best(folder: Location) -> Best | None:
     try:
         best = from_stored(Best, parse((folder / _BEST_RECORD).read()))
     except (FileNotFoundError, NotADirectoryError, ValueError, AttributeError):
@@ -202,6 +161,39 @@ def _read(folder: Location) -> Best | None:
     return best if best.serial else None  # A user's file may have this name too.
 
 
-def _write(folder: Location, best: Best) -> None:
-    document = {**dataclasses.asdict(best), "metrics": strict(best.metrics)}
-    (folder / _BEST_RECORD).write(json.dumps(document, indent=2).encode() + b"\n")
+def _write_best(folder: Location, best: Best) -> None:
+    text = json.dumps(strict(dataclasses.asdict(best)), indent=2)
+    (folder / _BEST_RECORD).write(f"{text}\n".encode())
+
+
+def _make(folder: Location, fill: Callable[[Location], None]) -> Marks:
+    folder.make_folder()
+    fill(folder)
+    folder.sync()
+    return {name: [_mark(folder / name)] for name in folder.files()}
+
+
+def _mark(file: Location) -> list[int | None]:
+    """To read a file in a bucket would take too long, so there its size must do."""
+    is_readable = file.is_local and not file.is_folder()
+    return [file.size(), checksums.of_file(file.url, _CHECKED_BYTES) if is_readable else None]
+
+
+def _is_among(mark: Sequence[Any], marks: Iterable[Sequence[Any]]) -> bool:
+    size, crc = mark
+    return any(size == one[0] and (crc == one[1] or None in (crc, one[1])) for one in marks)
+
+
+def _foreign(folder: Location, names: Iterable[str], marks: Marks) -> list[str]:
+    """Those of `names` that are in the folder, and are not as this run wrote them."""
+    there = [name for name in names if (folder / name).exists()]
+    return [name for name in there if not _is_among(_mark(folder / name), marks.get(name, ()))]
+
+
+def _require_room(folder: Location, names: Iterable[str], marks: Marks) -> None:
+    if foreign := _foreign(folder, names, marks):
+        raise UsageError(
+            f"{(folder / foreign[0]).url!r} is not as this run wrote it, so it is left alone, and "
+            "the model cannot be exported there. Move it away, or have it written under another "
+            "name, and run again."
+        )

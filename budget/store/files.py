@@ -85,22 +85,17 @@ class Location:
 
     def names(self) -> list[str]:
         """What is in this folder, in order. One that does not exist is empty."""
-        try:
-            with _as_os_errors():
-                paths = self.driver.ls(self.url, detail=False)
-        except FileNotFoundError:
-            return []
-        return sorted({posixpath.basename(path.rstrip("/")) for path in paths})
+        with contextlib.suppress(FileNotFoundError), _as_os_errors():
+            return sorted(set(map(_last_part, self.driver.ls(self.url, detail=False))))
+        return []
 
     def files(self) -> list[str]:
         """The path from here of each file in this folder, at any depth."""
-        with contextlib.suppress(FileNotFoundError), _as_os_errors():
-            return sorted(
-                posixpath.join(part.name, name) if name else part.name
-                for part, is_folder in self._parts()
-                for name in (part.files() if is_folder else [""])
-            )
-        return []
+        return sorted(
+            posixpath.join(name, deeper) if deeper else name
+            for name, is_folder in self._listing().items()
+            for deeper in ((self / name).files() if is_folder else [""])
+        )
 
     def make_folder(self) -> None:
         if self.is_local:  # A bucket needs no folders, and a driver might create the bucket.
@@ -108,27 +103,18 @@ class Location:
 
     def remove(self) -> None:
         """Removes a file, or a folder with all that is in it, if it is there."""
+        self._remove(is_bucket_folder=not self.is_local and self.is_folder())
+
+    def _remove(self, is_bucket_folder: bool) -> None:
         with contextlib.suppress(FileNotFoundError), _as_os_errors():
             if self.is_local:
                 return self.driver.rm(self.url, recursive=True)
-            self._remove(self.is_folder())
-
-    def _remove(self, is_folder: bool) -> None:
-        if not is_folder:
-            return self.driver.rm_file(self.url)
-        for part, is_a_folder in self._parts():
-            with contextlib.suppress(FileNotFoundError):
-                part._remove(is_a_folder)  # noqa: SLF001
-        if self.is_folder():  # In a bucket, it went with its last file.
-            self.driver.rmdir(self.url)
-
-    def _parts(self) -> list[tuple[Location, bool]]:
-        """What is in this folder, and whether each is a folder. A bucket says so in one answer."""
-        found = self.driver.ls(self.url, detail=True)
-        return [
-            (self / posixpath.basename(one["name"].rstrip("/")), one["type"] == "directory")
-            for one in found
-        ]
+            if not is_bucket_folder:
+                return self.driver.rm_file(self.url)
+            for name, is_folder in self._listing().items():
+                (self / name)._remove(is_folder)  # noqa: SLF001
+            if self.is_folder():  # In most buckets, it went with its last file.
+                self.driver.rmdir(self.url)
 
     def read(self) -> bytes:
         with self.reading() as file:
@@ -184,29 +170,36 @@ class Location:
                 os.remove(draft)
             raise
 
+    def copy_to(self, target: Location) -> None:
+        """Copies this file, or this folder with all in it: within a store, or to or from a disk."""
+        if self.is_folder():
+            target.make_folder()
+            for name in self.names():
+                (self / name).copy_to(target / name)
+            return
+        target.beside("").make_folder()
+        with _as_os_errors():
+            if self.is_local == target.is_local:
+                self.driver.cp_file(self.url, target.url)
+            elif self.is_local:
+                target.driver.put_file(self.url, target.url)
+            else:
+                self.driver.get_file(self.url, target.url)
+
     def download(self, local: str) -> None:
-        """Copies this file, or this folder with all that is in it, to a local path."""
-        if not self.is_folder():
-            with _as_os_errors():
-                return self.driver.get_file(self.url, local)
-        os.makedirs(local, exist_ok=True)
-        for name in self.names():
-            (self / name).download(os.path.join(local, name))
+        self.copy_to(Location.at(local))
 
     def upload(self, local: str) -> None:
-        """The other way round."""
-        if not os.path.isdir(local):
-            with _as_os_errors():
-                return self.driver.put_file(local, self.url)
-        for name in os.listdir(local):
-            (self / name).upload(os.path.join(local, name))
+        Location.at(local).copy_to(self)
 
-    def take_over(self, local: str) -> None:
-        """Puts a local file in the place of this one, whole."""
-        if not self.is_local:
-            return self.upload(local)
-        os.makedirs(os.path.dirname(self.url), exist_ok=True)
-        os.replace(local, self.url)
+    def move_to(self, target: Location) -> None:
+        """A file takes the place of `target` whole."""
+        if self.is_local and target.is_local:
+            target.beside("").make_folder()
+            os.replace(self.url, target.url)
+        else:
+            self.copy_to(target)
+            self.remove()
 
     def move_over(self, target: Location, replaced: Collection[str], *, last: str) -> None:
         """Puts this folder's files in place of those of `target` that are to be `replaced`.
@@ -229,21 +222,8 @@ class Location:
         """Gives this file or folder a name that is free, and returns it."""
         names = (f"{self.name}.{why}-{count}" for count in itertools.count(1))
         aside = next(one for one in map(self.beside, names) if not one.exists())
-        if self.is_local:
-            os.rename(self.url, aside.url)
-        else:
-            self.copy_to(aside)
-            self.remove()
+        self.move_to(aside)
         return aside
-
-    def copy_to(self, target: Location) -> None:
-        """Within one store."""
-        if not self.is_folder():
-            target.beside("").make_folder()
-            with _as_os_errors():
-                return self.driver.cp_file(self.url, target.url)
-        for name in self.names():
-            (self / name).copy_to(target / name)
 
     def sync(self) -> None:
         """Waits until all of it is on the disk: a machine that is taken away loses its cache."""
@@ -256,6 +236,13 @@ class Location:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+    def _listing(self) -> dict[str, bool]:
+        """What is in this folder, and whether each is a folder. A bucket says so in one answer."""
+        with contextlib.suppress(FileNotFoundError), _as_os_errors():
+            found = self.driver.ls(self.url, detail=True)
+            return {_last_part(one["name"]): one["type"] == "directory" for one in found}
+        return {}
 
     def _info(self) -> dict[str, Any] | None:
         # Not the driver's `exists`, which says no to a store that is only out of reach.
@@ -277,6 +264,10 @@ def temporary_folder() -> Iterator[str]:
                 raise
             cause = f"the temporary folder {tempfile.gettempdir()!r} is full. Set TMPDIR to another"
             raise OSError(error.errno, cause) from error
+
+
+def _last_part(path: str) -> str:
+    return posixpath.basename(path.rstrip("/"))
 
 
 def _exchange(one: str, other: str) -> bool:

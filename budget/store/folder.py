@@ -135,8 +135,7 @@ class RunFolder:
 
     def _require_nothing_to_lose(self, summary: Result | None) -> None:
         if summary is None:
-            names = (*RECORDS, "model.keras")
-            found = ", ".join(name for name in names if (self.root / name).exists())
+            found = ", ".join(name for name in RECORDS if (self.root / name).exists())
         else:
             saved = summary.saved_step is not None
             found = f"a run that was saved at step {summary.saved_step}" if saved else ""

@@ -12,7 +12,6 @@ import os
 import socket
 import threading
 import time
-import weakref
 from collections.abc import Iterator
 from typing import IO
 
@@ -34,6 +33,9 @@ _GLANCE_SECS = 1.0
 # Of two jobs that begin at once, the later to write wins. Each looks again after this many times
 # what its own write took.
 _SETTLING, _MOST_SETTLING_SECS = 8, 2.0
+LOCK = ".lock"
+# What cluster file systems answer if they are mounted without locks. The last is Cray's.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL, 524)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,15 +164,6 @@ def process_exists(pid: int) -> bool:
     return True
 
 
-LOCK = ".lock"
-# What cluster file systems answer if they are mounted without locks. The last is Cray's.
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL, 524)
-
-# A forked data worker that kept one of these open would hold the lock after its parent's death.
-_HELD: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
-os.register_at_fork(after_in_child=lambda: [file.close() for file in _HELD])
-
-
 class NoLocksError(OSError):
     pass
 
@@ -208,7 +201,8 @@ class Lock:
                 if not _take(file, fcntl.LOCK_EX):
                     raise taken(self._folder, "and holds its lock")
             unless_taken.pop_all()
-        _HELD.add(file)
+        # A forked data worker that kept it open would hold the lock after its parent's death.
+        os.register_at_fork(after_in_child=file.close)
         return self._open.enter_context(file)
 
 

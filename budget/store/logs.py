@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import csv
-import errno
 import io
 import itertools
 import math
@@ -28,6 +27,15 @@ _REMOTE_WRITE_SHARE = 0.01
 _RETRY_SECS = 5.0
 
 Guard = Callable[[], None]
+LOOPS = "loops.csv"
+EVALS = "evals.csv"
+_NO_COLUMN = ("metrics", "mean_loop_secs")
+# While writes fail, this many rows wait. Older ones are dropped.
+_MOST_WAITING = 100_000
+_MOST_GAPS = 5
+TENSORBOARD = "tensorboard"
+# While writes fail, events wait up to this size. Later ones are dropped.
+_MOST_WAITING_BYTES = 16 << 20
 
 
 class WritePace:
@@ -61,14 +69,6 @@ class WritePace:
             self._due_at = now + pause
 
 
-LOOPS = "loops.csv"
-EVALS = "evals.csv"
-_NO_COLUMN = ("metrics", "mean_loop_secs")
-# While writes fail, this many rows wait. Older ones are dropped.
-_MOST_WAITING = 100_000
-_MOST_GAPS = 5
-
-
 class CsvLog:
     """Rows in the order of their `step`, each step once, under one header.
 
@@ -80,13 +80,11 @@ class CsvLog:
         self._pace = WritePace(file, clock, guard)
         self._columns: list[str] = []
         self._waiting: collections.deque[dict[str, Any]] = collections.deque(maxlen=_MOST_WAITING)
-        # The file's rows count up to this step, and it has this size if nobody else has touched it.
-        self._last_step = math.inf
-        self._size: int | None = None
+        self._last_step = math.inf  # The file's rows count up to this step.
+        self._size = 0  # Its size, if nobody else has touched it.
+        # Where its last row begins, and where the next goes. With no such place, it is rewritten.
         self._last_row_at: int | None = None
-        self._cut_at: int | None = None
-        self._must_rewrite = True
-        self._can_append = file.is_local
+        self._next_row_at: int | None = None
 
     @property
     def unwritten(self) -> list[dict[str, Any]]:
@@ -123,15 +121,15 @@ class CsvLog:
             self._waiting.pop()
         if step < self._last_step:
             # A hook's own metrics amend the last row of each loop, so that must be cheap.
-            is_the_last_row = self._last_row_at is not None and step == self._last_step - 1
-            self._must_rewrite |= not is_the_last_row
-            self._cut_at, self._last_row_at, self._last_step = self._last_row_at, None, step
+            self._next_row_at = self._last_row_at if step == self._last_step - 1 else None
+            self._last_row_at, self._last_step = None, step
 
     def _append(self) -> bool:
-        if self._must_rewrite or not self._can_append:
+        """False if that cannot be done. Even the mount of a bucket may refuse it."""
+        at, self._next_row_at = self._next_row_at, None
+        if at is None or not self._file.is_local:
             return False
-        self._must_rewrite = True  # Unless all goes well.
-        try:
+        with contextlib.suppress(OSError):
             with open(self._file.url, "ab") as file:
                 if file.tell() != self._size:
                     logger.warning(
@@ -140,29 +138,24 @@ class CsvLog:
                         self._last_step,
                     )
                     return False
-                if self._cut_at is not None:
-                    file.seek(file.truncate(self._cut_at))
+                if at < self._size:
+                    file.seek(file.truncate(at))
                 self._write_waiting(file)
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.ENOSYS, errno.EPERM):
-                raise
-            self._can_append = False  # The mount of a bucket may not.
-            return False
-        self._must_rewrite = False
-        return True
+            self._next_row_at = self._size
+        return self._next_row_at is not None
 
     def _rewrite(self) -> None:
-        self._must_rewrite = True
+        self._next_row_at = None
         try:
             self._rewrite_readable()
         except UsageError as error:
             aside = self._file.set_aside("unreadable")
             logger.warning("%s It is kept as %r, and the log begins anew.", error, aside.url)
             self._rewrite_readable()
-        self._must_rewrite = False
+        self._next_row_at = self._size
 
     def _rewrite_readable(self) -> None:
-        with self._file.replacing() as file, _reading(self._file) as table:
+        with self._file.replacing() as file, reading(self._file) as table:
             new = list(dict.fromkeys(name for row in self._waiting for name in row))
             # A spreadsheet may have changed the letter case of a name.
             lost = {name.lower(): name for name in new if name not in table.columns}
@@ -178,13 +171,12 @@ class CsvLog:
         _write(file, rows[:-1])
         self._last_row_at = file.tell() if rows else None
         _write(file, rows[-1:])
-        self._size, self._cut_at = file.tell(), None
+        self._size = file.tell()
 
     def _rows_kept(self, table: Sheet) -> Iterator[Sequence[object]]:
         padding = [""] * (len(self._columns) - len(table.columns))
-        index = table.index("step") if table.columns else 0
-        for row in table:
-            if (step := table.count(row, index)) > self._last_step:
+        for row, (step,) in table.rows("step"):
+            if step > self._last_step:
                 continue
             cells: list[Any] = row + padding
             # A row that a checkpoint carried may be in the file too, perhaps with fewer metrics.
@@ -252,18 +244,14 @@ def survey(run: Location, saved_step: int, unwritten: Mapping[str, Any]) -> floa
         saved_step = first["step"] - first["steps"]
     latest = reached = 0.0
     gaps: list[tuple[float, float]] = []
-    for name in (LOOPS, EVALS):
-        with contextlib.suppress(OSError, UsageError), _reading(run / name) as table:
-            step, elapsed = table.index("step"), table.index("elapsed_secs")
-            steps = table.index("steps") if name == LOOPS else None
-            for row in table:
-                latest = max(latest, table.number(row, elapsed))
-                if steps is not None and (end := table.count(row, step)) <= saved_step:
-                    if (start := end - table.count(row, steps)) > reached and len(
-                        gaps
-                    ) < _MOST_GAPS:
-                        gaps.append((reached, start))
-                    reached = max(reached, end)
+    for secs, step, steps in _readable(run / LOOPS, "elapsed_secs", "step", "steps"):
+        latest = max(latest, secs)
+        if step <= saved_step:
+            if step - steps > reached and len(gaps) < _MOST_GAPS:
+                gaps.append((reached, step - steps))
+            reached = max(reached, step)
+    for (secs,) in _readable(run / EVALS, "elapsed_secs"):
+        latest = max(latest, secs)
     gaps += [(reached, saved_step)] if reached < saved_step else []
     if gaps:
         spans = ", ".join(f"{first + 1:,.0f} to {last:,.0f}" for first, last in gaps)
@@ -271,8 +259,14 @@ def survey(run: Location, saved_step: int, unwritten: Mapping[str, Any]) -> floa
     return latest
 
 
+def _readable(log: Location, *columns: str) -> Iterator[list[float]]:
+    with contextlib.suppress(OSError, UsageError), reading(log) as table:
+        yield from (numbers for _, numbers in table.rows(*columns))
+
+
 @contextlib.contextmanager
-def _reading(location: Location) -> Iterator[Sheet]:
+def reading(location: Location) -> Iterator[Sheet]:
+    """A log that is not there is empty."""
     with location.reading() if location.exists() else io.BytesIO() as file:
         yield Sheet(file, location.url)
 
@@ -284,11 +278,6 @@ def _write(file: IO[bytes], rows: Iterable[Sequence[object]]) -> None:
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows(piece)
         file.write(text.getvalue().encode())
-
-
-TENSORBOARD = "tensorboard"
-# While writes fail, events wait up to this size. Later ones are dropped.
-_MOST_WAITING_BYTES = 16 << 20
 
 
 class Scalars(Recorder):

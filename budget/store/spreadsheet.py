@@ -13,6 +13,7 @@ from typing import IO
 from budget.errors import UsageError, shown
 
 _MAX_TITLE_ROWS = 10
+_COUNTS = ("step", "steps")
 
 
 class Sheet:
@@ -79,24 +80,22 @@ class Sheet:
                 else:
                     yield row[:width]
 
-    def number(self, row: Sequence[str], index: int) -> float:
-        """A cell of the row just read, as a number. An empty cell is NaN."""
+    def rows(self, *columns: str) -> Iterator[tuple[list[str], list[float]]]:
+        """Each row, with its cells in these columns as numbers. An empty cell is NaN."""
+        indices = [(self.index(name), name in _COUNTS) for name in columns if self.columns]
+        for row in self:
+            yield row, [self._number(row, index, is_count) for index, is_count in indices]
+
+    def _number(self, row: Sequence[str], index: int, is_count: bool) -> float:
+        cell = row[index].strip()
         try:
-            return float(row[index].strip() or math.nan)
+            if not (is_count and cell[-4:-3] == "."):  # `2.000` may be two or two thousand.
+                return float(cell or math.nan)
         except ValueError:
-            raise self._not_plain(row, index) from None
-
-    def count(self, row: Sequence[str], index: int) -> float:
-        """The same for a whole number, where `2.000` may be two or two thousand."""
-        if row[index].rstrip()[-4:-3] == ".":
-            raise self._not_plain(row, index)
-        return self.number(row, index)
-
-    def _not_plain(self, row: Sequence[str], index: int) -> UsageError:
-        return UsageError(
+            pass
+        raise UsageError(
             f"{self._name}, line {self._lines_above + self._reader.line_num}: expected a plain "
-            f"number in `{self.columns[index]}`, with no thousands separator, "
-            f"got {shown(row[index])}."
+            f"number in `{self.columns[index]}`, with no thousands separator, got {shown(cell)}."
         )
 
 

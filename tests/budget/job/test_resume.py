@@ -113,12 +113,12 @@ def test_a_run_never_starts_over_unasked(spoil, message):
 
 def test_someone_elses_files_and_a_file_in_place_of_the_folder_are_refused():
     Path("run").mkdir()
-    Path("run/model.keras").write_text("theirs")
-    with pytest.raises(UsageError, match=r"holds model\.keras"):
+    Path("run/loops.csv").write_text("theirs")
+    with pytest.raises(UsageError, match=r"holds loops\.csv"):
         simulate(max_steps=1)
     with pytest.raises(UsageError, match="it is a file"):
-        simulate(max_steps=1, model_dir="run/model.keras")
-    assert Path("run/model.keras").read_text() == "theirs"
+        simulate(max_steps=1, model_dir="run/loops.csv")
+    assert Path("run/loops.csv").read_text() == "theirs"
 
 
 def test_a_live_job_holds_the_folder_and_a_gone_one_does_not():
