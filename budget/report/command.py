@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from budget.errors import UsageError
 from budget.log import say
-from budget.report import comparison, text
+from budget.report import text
 from budget.report.advice import advise
 from budget.report.figures import Figures, figures_of
 from budget.report.reading import read_run
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str]) -> int:
     except UsageError as error:
         say(f"error: {error}", sys.stderr)
         return 1
-    say(_as_json(runs) if options.json else _as_text(runs), sys.stdout)
+    say(_as_json(runs) if options.json else text.render(runs), sys.stdout)
     return 0
 
 
@@ -57,17 +57,9 @@ def _as_json(runs: Mapping[str, Figures]) -> str:
         folder: {**dataclasses.asdict(one), "advice": list(map(dataclasses.asdict, advise(one)))}
         for folder, one in runs.items()
     }
-    compared = {"runs": documents, "differing_options": comparison.differing_options(runs)}
+    compared = {"runs": documents, "differing_options": text.differing_options(runs)}
     document = compared if len(runs) > 1 else next(iter(documents.values()))
     return json.dumps(document, indent=2, allow_nan=False)
-
-
-def _as_text(runs: Mapping[str, Figures]) -> str:
-    if len(runs) > 1:
-        kinds = {folder: [advice.kind for advice in advise(one)] for folder, one in runs.items()}
-        return comparison.render(runs, kinds)
-    [(folder, figures)] = runs.items()
-    return text.render(folder, figures, advise(figures))
 
 
 def run() -> None:

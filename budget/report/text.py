@@ -1,11 +1,15 @@
-"""The report as plain text, in 80 columns."""
+"""The report as plain text: one run in 80 columns, or several side by side."""
 
 from __future__ import annotations
 
+import json
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
-from budget.report.advice import Advice
+from rich.cells import cell_len
+
+from budget.report.advice import advise
 from budget.report.figures import ON_TARGET, Figures
 from budget.text import best_line, format_metrics, printable
 from budget.timing.durations import format_secs
@@ -13,9 +17,26 @@ from budget.timing.durations import format_secs
 _BAR = 40
 _MOST_LISTED = 3
 _MOST_JOBS = 10
+_MOST_CHARACTERS = 40
+_ROWS: dict[str, Callable[[Figures], object]] = {
+    "state": lambda run: f"{run.state} ({run.stop_reason})" if run.stop_reason else run.state,
+    "step": lambda run: f"{run.step:,}",
+    "time": lambda run: format_secs(run.elapsed_secs),
+    "goodput": lambda run: f"{run.goodput:.0%}",
+    "step time": lambda run: format_secs(run.step_secs["p50"]) if run.step_secs else None,
+    "waiting for input": lambda run: run.input_wait_secs and f"{run.input_wait_share:.0%}",
+    "restarts": lambda run: run.restarts,
+    "exact": lambda run: {True: "yes", False: "no", None: None}[run.exact],
+    "best step": lambda run: run.best and f"{run.best['step']:,}",
+}
 
 
-def render(folder: str, figures: Figures, advice: Sequence[Advice]) -> str:
+def render(runs: Mapping[str, Figures]) -> str:
+    return _side_by_side(runs) if len(runs) > 1 else _alone(*next(iter(runs.items())))
+
+
+def _alone(folder: str, figures: Figures) -> str:
+    advice = advise(figures)
     sections = {
         "Run": _run(folder, figures),
         "Time": _time(figures),
@@ -99,3 +120,45 @@ def _jobs(figures: Figures) -> Iterator[str]:
         ending = job["stop_reason"] or ("live" if is_live else "killed")
         steps = f"steps {job['first_step']:,} to {last:,}"
         yield f"{number}. {job['started_at']}, {format_secs(job['secs'])}, {steps}, {ending}"
+
+
+def differing_options(runs: Mapping[str, Figures]) -> list[str]:
+    """A run that recorded no options has no say."""
+    recorded = [run.options for run in runs.values() if run.options]
+    names = dict.fromkeys(name for options in recorded for name in options if name != "model_dir")
+    return [name for name in names if len({json.dumps(one.get(name)) for one in recorded}) > 1]
+
+
+def _side_by_side(runs: Mapping[str, Figures]) -> str:
+    """One table, with a column for each run."""
+    rows = [[_text(cell) for cell in row] for row in _rows(runs)]
+    rows.insert(0, ["", *map(printable, runs)])
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)
+        ).rstrip()
+        for row in rows
+    )
+
+
+def _rows(runs: Mapping[str, Figures]) -> Iterator[list[Any]]:
+    every = list(runs.values())
+    for label, cell in _ROWS.items():
+        if any(cell(run) is not None for run in every):
+            yield [label, *map(cell, every)]
+    for name in dict.fromkeys(name for run in every for name in run.metrics):
+        yield [name, *(run.metrics.get(name) for run in every)]
+    yield ["advice", *(", ".join(one.kind for one in advise(run)) or None for run in every)]
+    yield [""] * (1 + len(every))
+    options = differing_options(runs)
+    yield ["Options that differ" if options else "No option differs", *[""] * len(every)]
+    for name in options:
+        yield [name, *(run.options.get(name) for run in every)]
+
+
+def _text(cell: object) -> str:
+    text = "-" if cell is None else f"{cell:.6g}" if isinstance(cell, float) else str(cell)
+    return printable(
+        text if len(text) <= _MOST_CHARACTERS else text[: _MOST_CHARACTERS - 3] + "..."
+    )
