@@ -83,12 +83,13 @@ class Exporter:
     def write(self, folder: str) -> None:
         if self._name is None:
             return
+        file = Location.at(folder) / self._name
         try:
-            with (Location.at(folder) / self._name).drafting() as draft:
-                self._save(draft)
+            self._save(file.url)
         except (NotImplementedError, TypeError, ValueError) as error:
             if self._name != _MODEL:
                 raise
+            file.remove()
             self._name = _WEIGHTS if self._model.weights else None
             logger.warning(
                 "Keras cannot save this model, so the run will leave %s instead. %s",

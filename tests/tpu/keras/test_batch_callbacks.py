@@ -14,8 +14,7 @@ import budget
 from budget.progress import Progress
 from tests.simulation import column
 from tests.tpu.helpers import EPOCH, X, Y, fit, make_data, make_model, weights
-from tpu.keras.cadences import cadence_of
-from tpu.keras.executions import Ends
+from tpu.keras.batch_methods import Ends, cadence_of
 
 QUICK = {"loop_form": "graph", "steps_per_loop": 50}
 
@@ -150,12 +149,12 @@ def test_a_trigger_picks_the_steps_and_endless_data_is_one_long_epoch(caplog):
 
 @pytest.mark.parametrize(
     ("size", "log_freq", "cuts"),
-    [(1, 4, [1, 5, 9, 11, 15, 19]), (3, 4, [9, 19]), (2, 4, []), (1, None, None)],
+    [(1, 4, [1, 5, 9, 11, 15, 19]), (3, 4, [9, 19]), (2, 4, []), (1, None, False)],
 )
 def test_wandb_is_known_by_name_and_counts_batches_within_the_epoch(size, log_freq, cuts):
     members = {"__module__": "wandb.keras", "log_freq": log_freq, "on_batch_end": lambda *_: None}
     cadence = cadence_of(type("WandbMetricsLogger", (callbacks.Callback,), members)(), size)
-    found = cadence and {Ends(size, cadence).next_step(Progress(step, 10)) for step in range(19)}
+    found = cadence.acts and {Ends(cadence).next_step(Progress(step, 10)) for step in range(19)}
     assert (found and sorted(found - {None})) == cuts
 
 
@@ -166,5 +165,5 @@ def test_a_subclass_with_a_batch_method_of_its_own_gets_every_call():
     class Busy(callbacks.TerminateOnNaN):
         def on_train_batch_begin(self, batch, logs): ...
 
-    assert cadence_of(Quiet(), 1) is None
-    assert Ends(1, cadence_of(Busy(), 1)).next_step(Progress(3, 10)) == 4
+    assert not cadence_of(Quiet(), 1).acts
+    assert Ends(cadence_of(Busy(), 1)).next_step(Progress(3, 10)) == 4

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import functools
 from pathlib import Path
 
 import keras
@@ -13,7 +14,11 @@ from keras import callbacks
 import budget
 from budget.callbacks import FineCSVLogger, TimeStopping
 from tests.simulation import column, rows
-from tests.tpu.helpers import EPOCH, X, fit, make_data, make_model, unknown_length, weights
+from tests.tpu import helpers
+from tests.tpu.helpers import EPOCH, X, make_data, make_model, unknown_length, weights
+
+# Trials of other forms would only take time.
+fit = functools.partial(helpers.fit, loop_form="graph")
 
 
 def both(make_callbacks, epochs, optimizer="adam"):
@@ -36,7 +41,6 @@ def both(make_callbacks, epochs, optimizer="adam"):
         validation=validation,
         max_epochs=epochs,
         steps_per_loop=7,
-        loop_form="graph",
         callbacks=[*make_callbacks("ours"), histories[1]],
     )
     np.testing.assert_allclose(weights(ours), weights(theirs), atol=1e-5)
@@ -46,36 +50,29 @@ def both(make_callbacks, epochs, optimizer="adam"):
     return result, histories[1].history
 
 
-def test_early_stopping():
-    result, _ = both(
-        lambda _: [callbacks.EarlyStopping(min_delta=1, patience=2, restore_best_weights=True)], 9
-    )
+def test_early_stopping_and_reduce_lr_on_plateau():
+    def given(_):
+        stopping = callbacks.EarlyStopping(min_delta=1, patience=2, restore_best_weights=True)
+        return [stopping, callbacks.ReduceLROnPlateau(min_delta=1, patience=1)]
+
+    result, history = both(given, 9)
     assert (result.epoch, result.stop_reason) == (3, "requested")
-
-
-def test_reduce_lr_on_plateau():
-    _, history = both(lambda _: [callbacks.ReduceLROnPlateau(min_delta=1, patience=1)], 3)
     assert history["learning_rate"] == pytest.approx([1e-3, 1e-3, 1e-4])
 
 
-def test_learning_rate_scheduler_and_csv_logger():
+def test_learning_rate_scheduler_csv_logger_and_model_checkpoint_by_steps():
     both(
         lambda folder: [
             callbacks.LearningRateScheduler(lambda _, rate: rate / 2),
             callbacks.CSVLogger(f"{folder}/log.csv"),
+            callbacks.ModelCheckpoint(folder + "/{epoch}-{batch}.keras", save_freq=24),
         ],
-        3,
-    )
-    assert rows("ours/log.csv")[0].keys() == rows("theirs/log.csv")[0].keys()
-    assert column("ours/log.csv", "learning_rate", float) == pytest.approx([5e-4, 2.5e-4, 1.25e-4])
-
-
-def test_model_checkpoint_lands_on_its_step():
-    both(
-        lambda folder: [callbacks.ModelCheckpoint(folder + "/{epoch}-{batch}.keras", save_freq=24)],
         4,
     )
-    names = [sorted(path.name for path in Path(folder).iterdir()) for folder in ("ours", "theirs")]
+    assert rows("ours/log.csv")[0].keys() == rows("theirs/log.csv")[0].keys()
+    rates = column("ours/log.csv", "learning_rate", float)
+    assert rates == pytest.approx([5e-4, 2.5e-4, 1.25e-4, 6.25e-5])
+    names = [sorted(path.name for path in Path(one).glob("*.keras")) for one in ("ours", "theirs")]
     assert names[0] == names[1] == ["2-4.keras", "3-8.keras", "4-12.keras"]
     assert int(keras.saving.load_model("ours/3-8.keras").optimizer.iterations) == 48
 

@@ -74,7 +74,9 @@ def test_evaluations_by_time_are_a_caveat_unless_each_epoch_has_one_too():
     both = budget.EverySeconds(600) | budget.EveryEpoch()
     assert not list(monitors.caveats_about([plateau], [both]))
     assert not list(monitors.warnings_about([plateau], [budget.SeveralIteration(20)], 10))
-    result = fit(line(), slope(5), slope(5), max_steps=1, eval_every="9h", callbacks=[plateau])
+    result = fit(
+        line(), slope(5), slope(5), max_steps=1, eval_every="9h", callbacks=[plateau], **QUICK
+    )
     assert not result.exact and "ReduceLROnPlateau acts only if" in result.changes[0]
 
 

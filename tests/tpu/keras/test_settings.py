@@ -1,8 +1,8 @@
 """What a resume compares, and whose learning rate it takes."""
 
 import json
-import subprocess
-import sys
+import shutil
+import zlib
 from pathlib import Path
 
 import keras
@@ -106,11 +106,32 @@ def elaborate():
     )
 
 
-def test_the_same_code_gives_the_same_values_in_another_process():
-    code = "import json, runpy, sys; print(json.dumps(runpy.run_path(sys.argv[1])['elaborate']()))"
-    printed = subprocess.check_output([sys.executable, "-c", code, __file__])
+def test_the_words_are_those_that_checkpoints_hold_whatever_the_process():
     elaborate()  # From here on, Keras gives other numbers to its names.
-    assert json.loads(printed) == elaborate()
+    found = {name: one for name, one in elaborate().items() if not name.endswith("version")}
+    # Each version of Python has bytecode of its own.
+    codes = (zlib.crc32(one.__code__.co_code) for one in (scaled_by(0.5), lambda engine: None))
+    schedule, setup = (f"a function of your own ({crc:08x})" for crc in codes)
+    assert found == {
+        "seed": 0,
+        "loss": "{dense#1: a function of your own, "
+        "dense: Own(marker=object(), table=20 items #b703573f)}",
+        "precision": "mixed_float16",
+        "jit_compile": False,
+        "frozen layers": "none",
+        "trainable weights": "all",
+        "optimizer": "LossScaleOptimizer(inner_optimizer="
+        "AdamW(exclude_from_weight_decay=[beta, bias, gamma, scale]))",
+        "learning_rate": "BudgetSchedule(peak=0.1)",
+        "own.critic": "SGD()",
+        "own.critic.learning_rate": 0.1,
+        "callbacks": f"LearningRateScheduler(schedule={schedule} with [0.5])",
+        "stages": 2,
+        "stage 1": "Stage()",
+        "stage 1 learning_rate": "not set",
+        "stage 2": f"Stage(optimizer=SGD(), setup={setup} with [])",
+        "stage 2 learning_rate": "CosineDecay(decay_steps=5, initial_learning_rate=0.1)",
+    }
 
 
 def job(model, last, **options):
@@ -140,8 +161,7 @@ def test_what_a_job_did_to_a_model_object_is_no_change_and_what_the_code_did_is(
     assert job(model, 5, **options) == 0.125
 
 
-@pytest.mark.parametrize("last_scale", [2, None])
-def test_a_resume_with_another_train_step_is_not_exact(last_scale):
+def test_a_resume_with_another_train_step_is_not_exact():
     def model(scale):
         class Scaled(keras.Sequential):
             def train_step(self, batch):
@@ -153,11 +173,13 @@ def test_a_resume_with_another_train_step_is_not_exact(last_scale):
         made.compile("sgd", "mse")
         return made
 
-    results = [
-        fit(model(scale), max_steps=step) for step, scale in enumerate([1, 1, last_scale], 1)
-    ]
-    assert [result.exact for result in results] == [True, True, False]
-    assert "The train step has changed" in results[-1].changes[0]
+    def job(scale, last, folder="run"):
+        return fit(model(scale), max_steps=last, model_dir=folder, loop_form="graph")
+
+    assert job(1, 1).exact and job(1, 2).exact
+    shutil.copytree("run", "copy")
+    for result in (job(2, 3), job(None, 3, "copy")):
+        assert result.exact is False and "The train step has changed" in result.changes[0]
 
 
 def test_a_changed_rate_wins_and_an_unchanged_one_keeps_what_was_made_of_it():
