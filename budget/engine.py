@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from budget import log
-from budget.errors import DivergedError, Stopped, UsageError, shown
+from budget.errors import UsageError, shown
 from budget.hooks import Hook, HookList
-from budget.job.agenda import Agenda
 from budget.job.host import Host
-from budget.job.wiring import wire
+from budget.job.job import Job
+from budget.job.parts import Parts
+from budget.job.runner_calls import named
 from budget.options.config import Config
 from budget.progress import Progress
 from budget.runner import Runner
 from budget.stages import Stage
 from budget.status import Phase
-from budget.stops import OUT_OF_TIME_STATUS, Stop
+from budget.stops import Stop
 from budget.store.summary import Result
 from budget.timing.clock import Clock
 from budget.triggers import Trigger
 
+_BEFORE_THE_EPOCH_COUNTS = ("after_train_iter", "after_loop", "after_train_epoch")
+
 
 def _view(path: str, doc: str) -> Any:
-    """A read-only attribute that one of the engine's parts holds."""
+    """A read-only attribute that one of the job's parts holds."""
     return property(operator.attrgetter(f"_parts.{path}"), doc=doc)
 
 
@@ -45,6 +46,9 @@ class Engine:
         verbose: Whether to show progress. None leaves that to absl's `--verbosity`.
         host: For the front doors in `tpu`.
         **options: Named as the flags: `model_dir`, `time_budget`, `max_steps` and so on.
+
+    Attributes:
+        job: What `run` drives. A driver that runs the steps itself takes this instead.
     """
 
     def __init__(
@@ -61,15 +65,16 @@ class Engine:
     ) -> None:
         if not isinstance(runner, Runner):
             raise UsageError(f"runner: expected an instance of budget.Runner, got {shown(runner)}.")
-        self.runner = runner
-        self.config = Config.from_keywords(options)
-        self.stages = tuple(stages) or (Stage(),)
-        self.hooks = HookList()
-        self._verbose = verbose
-        self._host = host or Host()
-        self._agenda = Agenda(self.config, self.stages, self.hooks, stop_when)
-        plan = self.config, self.stages, self.hooks, self._agenda
-        self._parts = wire(self, runner, *plan, clock or Clock(), self._host)
+        self._parts = Parts(
+            engine=self,
+            runner=runner,
+            config=Config.from_keywords(options),
+            stages=tuple(stages) or (Stage(),),
+            stop_when=stop_when,
+            host=host or Host(),
+            clock=clock or Clock(),
+        )
+        self.job = Job(self._parts, verbose)
         for hook in hooks:
             self.register_hook(hook)
 
@@ -81,37 +86,22 @@ class Engine:
             KeyboardInterrupt: In its place, after Ctrl-C.
             DivergedError: If the weights are not finite, or the loss stays so.
         """
-        if self._parts.journal.phase is not Phase.NEW:
-            raise UsageError("An Engine runs once. Make a new one to resume.")
-        self._agenda.check(self.runner)
-        signals, is_chief = self._host.signals, self.runner.is_chief
-        with (
-            log.shown_in_library(self._verbose),
-            signals.caught(),
-            self._parts.watch.watching(self._parts.exit),
-            self._parts.folder.claimed() if is_chief else contextlib.nullcontext(),
-        ):
-            self._host.hand_over()
-            result, was_launched = self._parts.life.run()
-            if was_launched and is_chief:
-                self._parts.console.farewell(result, is_paced=self._parts.course.is_paced)
-            # One that came while the job was closing is meant for the program all the same.
-            signal = None if signals.owns_process else signals.poll()
-        if result.exit_status == Stop.NON_FINITE.status:
-            raise DivergedError(self._parts.course.health.verdict(result), result)
-        if signal is Stop.INTERRUPTED:
-            raise KeyboardInterrupt
-        if result.exit_status and result.exit_status != OUT_OF_TIME_STATUS:
-            raise Stopped(result.exit_status, result)
-        if signal:
-            raise Stopped(int(signal.status), result)
-        return result
+        if not self._parts.calls.has("train"):
+            raise UsageError(f"runner: {type(self.runner).__name__} has no train().")
+        with self.job as job:
+            plan = job.next_loop()
+            while plan:
+                with named("train"):
+                    loop = self.runner.train(plan.steps)
+                plan = job.next_loop(loop)
+        assert job.result
+        return job.result
 
     def register_hook(self, hook: Hook, *, before: str | None = None) -> None:
         """Adds a hook at the end, or ahead of the one named `before`."""
         self.hooks.add(hook, before)
-        if self._parts.journal.phase is not Phase.NEW:
-            self._agenda.check(self.runner)
+        if self._parts.state.phase is not Phase.NEW:
+            self._parts.agenda.check(self.runner)
 
     def log_metrics(self, metrics: Mapping[str, float]) -> None:
         """Adds a hook's own metrics to the logs and the result, where `keep_best` sees them.
@@ -119,13 +109,13 @@ class Engine:
         They join this step's evaluation if they are logged at a val point or their names begin with
         `val_`, and otherwise the loop's row.
         """
-        self._parts.course.log_metrics(metrics)
+        self._parts.hook_calls.log_metrics(metrics)
 
     # Any thread may make these four requests.
 
     def request_stop(self) -> None:
         """Ends the run, saved and evaluated, before the next loop."""
-        self._parts.inbox.end_run(Stop.REQUESTED)
+        self._parts.inbox.end_run()
 
     def request_checkpoint(self) -> None:
         """Ends the loop in hand, saves, and goes on."""
@@ -139,73 +129,111 @@ class Engine:
         """Adds a time limit for this job, `secs` from now. Returns whether it is the earliest."""
         return self._parts.inbox.limit_time(secs)
 
+    runner: Runner = _view("runner", "Runs the steps.")
+    config: Config = _view("config", "The options.")
+    hooks: HookList = _view("hooks", "In the order in which they are called.")
     model_dir: str = _view("folder.root.url", "Where the run lives.")
-    is_resumed: bool = _view("course.is_resumed", "Whether this job goes on from a checkpoint.")
-    stop: Stop | None = _view("course.stop", "Why the job stops, from when that is known.")
+    is_resumed: bool = _view("state.is_resumed", "Whether this job goes on from a checkpoint.")
+    stop: Stop | None = _view("state.stop", "Why the job stops, from when that is known.")
     time_left: float = _view("deadline.time_left", "Seconds until this job must be over.")
     time_limit: float = _view("deadline.time_limit", "Seconds from this job's start until then.")
     time_to_train: float = _view("deadline.training_secs", "`time_left`, less the closing work.")
-    progress: Progress = _view("course.position.progress", "The run as triggers see it.")
-    train_metrics: dict[str, float] = _view("course.position.train_metrics", "Of the last loop.")
-    evaluation_due: bool = _view("course.position.evaluation_due", "Before the next step.")
-    cur_stage: Stage = _view("course.stage", "The stage that is open.")
-    epoch: int = _view("course.counters.epoch", "The index of the current epoch.")
-    iter: int = _view("course.counters.iter", "The index of the current step.")
-    epoch_in_stage: int = _view("course.counters.epoch_in_stage", "From the stage's start.")
-    iter_in_stage: int = _view("course.counters.iter_in_stage", "From the stage's start.")
-    iter_in_epoch: int = _view("course.counters.iter_in_epoch", "Or the validation batch's index.")
-    # These five are None unless steps and epochs say what they are.
-    iters_in_epoch: int | None = _view("course.counters.iters_in_epoch", "Or validation batches.")
-    iters_in_stage: int | None = _view("course.counters.iters_in_stage", "The stage's steps.")
-    epochs_in_stage: int | None = _view("course.counters.epochs_in_stage", "The stage's epochs.")
-    max_iters: int | None = _view("course.counters.max_iters", "The run's steps, at most.")
-    max_epochs: int | None = _view("course.counters.max_epochs", "The epochs it begins, at most.")
+    progress: Progress = _view("state.position.progress", "The run as triggers see it.")
+    train_metrics: dict[str, float] = _view("state.position.train_metrics", "Of the last loop.")
+    evaluation_due: bool = _view("state.position.evaluation_due", "Before the next step.")
+    cur_stage: Stage = _view("state.stage", "The stage that is open.")
 
     @property
     def stage(self) -> int:
-        """The index of the current stage."""
-        return self._parts.course.position.stage + self._parts.course.is_over
+        return self._parts.state.position.stage + self._parts.state.is_over
+
+    @property
+    def epoch(self) -> int:
+        lags = self._parts.hook_calls.point in _BEFORE_THE_EPOCH_COUNTS
+        return self.progress.epochs_at(max(0, self.progress.step - lags))
+
+    @property
+    def iter(self) -> int:
+        return self.progress.step - (self._parts.hook_calls.point == "after_train_iter")
+
+    @property
+    def epoch_in_stage(self) -> int:
+        return self.epoch - self._parts.state.position.stage_start_epoch
+
+    @property
+    def iter_in_stage(self) -> int:
+        return self.iter - self._parts.state.position.stage_start_step
+
+    @property
+    def iter_in_epoch(self) -> int:
+        """Or the validation batch's index."""
+        batch = self._parts.hook_calls.val_batch
+        return self.iter - (self.progress.step_at(self.epoch) or 0) if batch is None else batch
 
     @property
     def max_stages(self) -> int:
-        return len(self.stages)
+        return len(self._parts.stages)
+
+    # These five are None unless steps and epochs say what they are.
+
+    @property
+    def max_epochs(self) -> int | None:
+        return self._parts.state.last_epoch()
+
+    @property
+    def max_iters(self) -> int | None:
+        return self._parts.state.last_step()
+
+    @property
+    def epochs_in_stage(self) -> int | None:
+        last = self._parts.state.last_epoch(stages=1)
+        return None if last is None else last - self._parts.state.position.stage_start_epoch
+
+    @property
+    def iters_in_stage(self) -> int | None:
+        last = self._parts.state.last_step(stages=1)
+        return None if last is None else last - self._parts.state.position.stage_start_step
+
+    @property
+    def iters_in_epoch(self) -> int | None:
+        """Or the number of validation batches."""
+        now, batch = self._parts.state.position, self._parts.hook_calls.val_batch
+        return now.steps_per_epoch if batch is None else now.validation_steps
 
     @property
     def metrics(self) -> dict[str, float]:
         """The metrics of the last loop and, with their `val_` names, of the last evaluation."""
-        return {**self.train_metrics, **self._parts.course.position.own_metrics, **self.val_metrics}
+        return {**self.train_metrics, **self._parts.state.position.own_metrics, **self.val_metrics}
 
     @property
     def val_metrics(self) -> dict[str, float]:
         """The last evaluation's metrics or, at a val iter point, those of the one in hand."""
-        in_hand = self._parts.course.counters.val_batch is not None
-        return dict(
-            self._parts.evaluator.so_far if in_hand else self._parts.course.position.val_metrics
-        )
+        parts, in_hand = self._parts, self._parts.hook_calls.val_batch is not None
+        return dict(parts.evaluator.so_far if in_hand else parts.state.position.val_metrics)
 
     @property
     def is_evaluated(self) -> bool:
         """Whether `val_metrics` are of the present step."""
-        position = self._parts.course.position
-        return position.evaluated_step == position.step or bool(self._parts.journal.evaluated_now)
+        position = self._parts.state.position
+        return position.evaluated_step == position.step or bool(self._parts.reporter.evaluated_now)
 
     @property
     def budget_share(self) -> float:
         """From 0 to 1: what is spent of the run's time or of its steps, whichever is more."""
-        return self._parts.course.share_line[0]
+        return self._parts.state.share_line[0]
 
     @property
     def budget_share_per_step(self) -> float:
-        return self._parts.course.share_line[1]
+        return self._parts.state.share_line[1]
 
     def era_of(self, metric: str) -> int:
         """It rises when the validation data or the loss has changed, and old scores are void."""
-        return self._parts.course.position.era_of(metric)
+        return self._parts.state.position.era_of(metric)
 
     @property
     def expected_job_secs(self) -> float:
         """`time_limit`, or less if this run's jobs are killed sooner than that."""
-        now = self._parts.course.ledger.elapsed_secs
+        now = self._parts.ledger.elapsed_secs
         return min(self.time_limit, self._parts.spacing.expected_life(now))
 
     @property

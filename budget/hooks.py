@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 from budget.errors import UsageError, shown, suggestion
 from budget.overrides import overrides
 from budget.triggers import Trigger, require_trigger
 
-if TYPE_CHECKING:
-    from budget.engine import Engine
+# `budget.Engine`, which is built on this module. A protocol in its place would make a type checker
+# refuse a hook or a runner whose methods ask for the engine by its real name.
+AnyEngine: TypeAlias = Any
 
 _GENERAL = ("launch", "stage", "epoch", "loop", "iter")
 _SPANS = (*_GENERAL, "train_epoch", "val_epoch", "train_iter", "val_iter")
@@ -82,89 +83,89 @@ class Hook:
         """Whether the run is over, given this hook's stored state. Asked before a resume."""
         return False
 
-    def judge_last_step(self, engine: Engine) -> None:
+    def judge_last_step(self, engine: AnyEngine) -> None:
         """Called as the run finishes: after its last step is evaluated, if there was time for that,
         and before the weights are turned into those to publish.
         """
 
-    def before_launch(self, engine: Engine) -> None: ...
-    def after_launch(self, engine: Engine) -> None: ...
-    def before_stage(self, engine: Engine) -> None: ...
-    def after_stage(self, engine: Engine) -> None: ...
-    def before_epoch(self, engine: Engine) -> None: ...
-    def after_epoch(self, engine: Engine) -> None: ...
-    def before_loop(self, engine: Engine) -> None: ...
-    def after_loop(self, engine: Engine) -> None: ...
-    def before_iter(self, engine: Engine) -> None: ...
-    def after_iter(self, engine: Engine) -> None: ...
+    def before_launch(self, engine: AnyEngine) -> None: ...
+    def after_launch(self, engine: AnyEngine) -> None: ...
+    def before_stage(self, engine: AnyEngine) -> None: ...
+    def after_stage(self, engine: AnyEngine) -> None: ...
+    def before_epoch(self, engine: AnyEngine) -> None: ...
+    def after_epoch(self, engine: AnyEngine) -> None: ...
+    def before_loop(self, engine: AnyEngine) -> None: ...
+    def after_loop(self, engine: AnyEngine) -> None: ...
+    def before_iter(self, engine: AnyEngine) -> None: ...
+    def after_iter(self, engine: AnyEngine) -> None: ...
 
-    def before_train_epoch(self, engine: Engine) -> None:
+    def before_train_epoch(self, engine: AnyEngine) -> None:
         self.before_epoch(engine)
 
-    def after_train_epoch(self, engine: Engine) -> None:
+    def after_train_epoch(self, engine: AnyEngine) -> None:
         self.after_epoch(engine)
 
-    def before_val_epoch(self, engine: Engine) -> None:
+    def before_val_epoch(self, engine: AnyEngine) -> None:
         self.before_epoch(engine)
 
-    def after_val_epoch(self, engine: Engine) -> None:
+    def after_val_epoch(self, engine: AnyEngine) -> None:
         self.after_epoch(engine)
 
-    def before_train_iter(self, engine: Engine) -> None:
+    def before_train_iter(self, engine: AnyEngine) -> None:
         self.before_iter(engine)
 
-    def after_train_iter(self, engine: Engine) -> None:
+    def after_train_iter(self, engine: AnyEngine) -> None:
         self.after_iter(engine)
 
-    def before_val_iter(self, engine: Engine) -> None:
+    def before_val_iter(self, engine: AnyEngine) -> None:
         self.before_iter(engine)
 
-    def after_val_iter(self, engine: Engine) -> None:
+    def after_val_iter(self, engine: AnyEngine) -> None:
         self.after_iter(engine)
 
-    def every_n_stages(self, engine: Engine, n: int) -> bool:
+    def every_n_stages(self, engine: AnyEngine, n: int) -> bool:
         return _completes(engine.stage, n)
 
-    def every_n_epochs(self, engine: Engine, n: int) -> bool:
+    def every_n_epochs(self, engine: AnyEngine, n: int) -> bool:
         return _completes(engine.epoch, n)
 
-    def every_n_iters(self, engine: Engine, n: int) -> bool:
+    def every_n_iters(self, engine: AnyEngine, n: int) -> bool:
         return _completes(engine.iter, n)
 
-    def every_n_epochs_in_stage(self, engine: Engine, n: int) -> bool:
+    def every_n_epochs_in_stage(self, engine: AnyEngine, n: int) -> bool:
         return _completes(engine.epoch_in_stage, n)
 
-    def every_n_iters_in_stage(self, engine: Engine, n: int) -> bool:
+    def every_n_iters_in_stage(self, engine: AnyEngine, n: int) -> bool:
         return _completes(engine.iter_in_stage, n)
 
-    def every_n_iters_in_epoch(self, engine: Engine, n: int) -> bool:
+    def every_n_iters_in_epoch(self, engine: AnyEngine, n: int) -> bool:
         return _completes(engine.iter_in_epoch, n)
 
-    def first_epoch_in_stage(self, engine: Engine) -> bool:
+    def first_epoch_in_stage(self, engine: AnyEngine) -> bool:
         return engine.epoch_in_stage == 0
 
-    def first_iter_in_stage(self, engine: Engine) -> bool:
+    def first_iter_in_stage(self, engine: AnyEngine) -> bool:
         return engine.iter_in_stage == 0
 
-    def first_iter_in_epoch(self, engine: Engine) -> bool:
+    def first_iter_in_epoch(self, engine: AnyEngine) -> bool:
         return engine.iter_in_epoch == 0
 
-    def last_epoch_in_stage(self, engine: Engine) -> bool:
+    def last_epoch_in_stage(self, engine: AnyEngine) -> bool:
         return engine.epoch_in_stage + 1 == engine.epochs_in_stage
 
-    def last_iter_in_stage(self, engine: Engine) -> bool:
+    def last_iter_in_stage(self, engine: AnyEngine) -> bool:
         return engine.iter_in_stage + 1 == engine.iters_in_stage
 
-    def last_iter_in_epoch(self, engine: Engine) -> bool:
+    def last_iter_in_epoch(self, engine: AnyEngine) -> bool:
         return engine.iter_in_epoch + 1 == engine.iters_in_epoch
 
-    def last_stage(self, engine: Engine) -> bool:
+    def last_stage(self, engine: AnyEngine) -> bool:
         return engine.stage + 1 == engine.max_stages
 
-    def last_epoch(self, engine: Engine) -> bool:
+    def last_epoch(self, engine: AnyEngine) -> bool:
         return engine.epoch + 1 == engine.max_epochs
 
-    def last_iter(self, engine: Engine) -> bool:
+    def last_iter(self, engine: AnyEngine) -> bool:
         return engine.iter + 1 == engine.max_iters
 
 
@@ -213,11 +214,6 @@ class HookList:
 
     def get_state(self) -> dict[str, Any]:
         return {hook.name: state for hook in self if (state := hook.get_state()) is not None}
-
-    def set_state(self, states: Mapping[str, Any]) -> None:
-        for hook in self:
-            if hook.name in states:
-                hook.set_state(states[hook.name])
 
     def keep_run_ended(self, states: Mapping[str, Any]) -> bool:
         return any(hook.keeps_run_ended(states[hook.name]) for hook in self if hook.name in states)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from budget.errors import UsageError
+from budget.hooks import AnyEngine
 from budget.overrides import overrides
-
-if TYPE_CHECKING:
-    from budget.engine import Engine
-    from budget.stages import Stage
+from budget.stages import Stage
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +53,7 @@ class Checksum:
     given: str = ""
 
 
-class Runner(abc.ABC):
+class Runner:
     """Runs steps on a device. Only `train` is required; each other method adds one ability.
 
     Attributes:
@@ -78,9 +76,12 @@ class Runner(abc.ABC):
     compile_cache_folder: str | None = None
     machine_settings: Sequence[str] = ()
 
-    @abc.abstractmethod
     def train(self, steps: int) -> Loop:
-        """Runs up to `steps` steps, and returns only once the device has finished them."""
+        """Runs up to `steps` steps, and returns only once the device has finished them.
+
+        Only a driver that runs the steps itself can do without it: see `Engine.job`.
+        """
+        raise NotImplementedError
 
     def evaluate(self, first: int, count: int) -> Loop:
         """Evaluates up to `count` batches from batch `first` on, where 0 begins a new pass.
@@ -120,6 +121,16 @@ class Runner(abc.ABC):
             "resumed. Give it save() and restore(), or choose a new model_dir."
         )
 
+    def worker_state(self) -> Any:
+        """What differs between workers, such as random generators: JSON values and NumPy arrays.
+
+        A checkpoint has only the chief's files, but this of every worker, up to 1 MiB of each.
+        """
+        return None
+
+    def restore_worker_state(self, state: Any) -> None:
+        """Takes back what `worker_state` gave on this worker, after `restore` and before `seek`."""
+
     def reaches(self, url: str) -> bool:
         """Whether `save`, `verify` and `restore` can take this URL. Else they get a local copy."""
         return False
@@ -143,7 +154,7 @@ class Runner(abc.ABC):
     def enter_stage(self, stage: Stage) -> None:
         """Takes on a stage's optimizer and learning rate, after its `setup` has run."""
 
-    def prepare(self, engine: Engine) -> None:
+    def prepare(self, engine: AnyEngine) -> None:
         """Does the one-off work before this job's first step, such as compiling."""
 
     def reset_metrics(self) -> None:
@@ -188,8 +199,16 @@ class Runner(abc.ABC):
         """
 
     def agree(self, values: Sequence[float]) -> Sequence[float]:
-        """The least of each value over all workers, which all call this at the same points."""
+        """The least of each value over all workers, which all call this at the same points.
+
+        All give equally many values, but how many differs from call to call.
+        """
         return values
+
+    @functools.cached_property
+    def worker_index(self) -> int:
+        """0 for the chief. Set it if there are over two workers, to the same in each job."""
+        return 0 if self.is_chief else 1
 
     def settings(self) -> Mapping[str, Any]:
         """What the weights depend on, such as the seed, as JSON values.
@@ -197,7 +216,8 @@ class Runner(abc.ABC):
         A resume names each that differs from the last job's, and a finished run is refused. None
         stands for one not known. Scores are never compared across a change of a setting whose name
         begins with `validation`, nor losses across one that ends with `loss`. It is asked after
-        `restore` and `seek` and, if any value is a `Checksum`, again at each evaluation and save.
+        `restore` and `seek`. With any `Checksum`, it is asked again after `prepare`, at each save,
+        and after the job's first evaluation in each stage.
         """
         return {}
 

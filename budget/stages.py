@@ -5,14 +5,12 @@ from __future__ import annotations
 import dataclasses
 import numbers
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from budget.errors import UsageError, require_count, shown
+from budget.hooks import AnyEngine
 from budget.options import values
 from budget.triggers import Trigger
-
-if TYPE_CHECKING:
-    from budget.engine import Engine
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,7 +36,7 @@ class Stage:
     optimizer: Any = None
     learning_rate: Any = None
     eval_every: Trigger | None = None
-    setup: Callable[[Engine], object] | None = None
+    setup: Callable[[AnyEngine], object] | None = None
 
     def __post_init__(self) -> None:
         lengths = [name for name in ("epochs", "steps", "share") if getattr(self, name) is not None]

@@ -41,9 +41,10 @@ class Signals:
 class Link:
     """Gives each of two threads what the other has sent, or None once the other has ended."""
 
-    def __init__(self):
+    def __init__(self, compares_places):
         self.changed = threading.Condition()
         self.sent, self.ended = ([], []), [False, False]
+        self.compares_places = compares_places
         self.killed = {}  # By index. For the chief, what `model_dir` held just then.
 
     def exchange(self, index, message):
@@ -120,7 +121,7 @@ class Worker(Device):
                 raise PeerKilled
             raise OutOfStep(f"Worker {self.index} waits at {site}, and the other has ended.")
         their_site, their_arrival, their_values = message
-        if their_site != site:
+        if their_site != site and self.link.compares_places:
             raise OutOfStep(f"Worker {self.index} is at {site}, and the other at {their_site}.")
         self.clock.advance(max(0.0, their_arrival - arrival) * self.clock_speed)
         return their_values
@@ -186,9 +187,12 @@ class Member(Simulation):
             self.device.link.leave(self.device.index)
 
 
-def run_pair(chief, other, **shared):
-    """Runs one job on each worker, with the options of `Simulation` and `Worker`. Returns both."""
-    link = Link()
+def run_pair(chief, other, *, compares_places=True, **shared):
+    """Runs one job on each worker, with the options of `Simulation` and `Worker`. Returns both.
+
+    Without `compares_places`, workers that come to different agreements meet, as real ones do.
+    """
+    link = Link(compares_places)
     pair = [Member(link, index, **shared | own) for index, own in enumerate([chief, other])]
     threads = [threading.Thread(target=member.work, daemon=True) for member in pair]
     for thread in threads:

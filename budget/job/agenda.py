@@ -1,4 +1,4 @@
-"""All the triggers of a run in one place: what ends it, and where loops must be cut."""
+"""All the triggers of a run in one place: what is due, what ends it, and where loops are cut."""
 
 from __future__ import annotations
 
@@ -9,18 +9,21 @@ from typing import Any
 from budget import triggers
 from budget.errors import UsageError, shown
 from budget.hooks import Hook, HookList
-from budget.job.breather import Breather
-from budget.options.config import Config
+from budget.job.state import RunState
+from budget.log import logger
 from budget.progress import Progress
 from budget.runner import Runner
 from budget.stages import Stage
 from budget.stops import Stop
+from budget.timing.durations import format_secs
 from budget.triggers import Trigger
 
 _EPOCH_POINTS = ("before_train_epoch", "after_train_epoch")
 _ITER_POINTS = ("before_train_iter", "after_train_iter")
 _EACH_EPOCH = triggers.EveryEpoch()
 _EACH_STEP = triggers.SeveralIteration(1)
+# After work that the clock made due, training gets this many times as long before the next.
+_REST = 1.25
 
 
 class Agenda:
@@ -30,12 +33,11 @@ class Agenda:
         listens_to_epochs: Whether loops end with each epoch, and metrics run over epochs.
     """
 
-    def __init__(
-        self, config: Config, stages: Sequence[Stage], hooks: HookList, stop_when: Trigger | None
-    ) -> None:
-        _check_stages(stages)
-        self._config = config
-        self._stages = stages
+    def __init__(self, state: RunState, hooks: HookList, stop_when: Trigger | None) -> None:
+        _check_stages(state.stages)
+        self._state = state
+        self._config = config = state.config
+        self._stages = state.stages
         self._hooks = hooks
         self._score_name: str | None = None
         limits: list[tuple[Stop, Callable[[Any], Trigger], float | None]] = [
@@ -44,12 +46,15 @@ class Agenda:
             (Stop.MAX_SCORE, triggers.MaxScore, config.max_score),
             (Stop.MIN_LOSS, triggers.MinLoss, config.min_loss),
         ]
-        self.ends = {stop: make(limit) for stop, make, limit in limits if limit is not None}
+        self._ends = {stop: make(limit) for stop, make, limit in limits if limit is not None}
         if stop_when is not None:
-            self.ends[Stop.TRIGGER] = triggers.require_trigger("stop_when", stop_when)
+            self._ends[Stop.TRIGGER] = triggers.require_trigger("stop_when", stop_when)
         self._eval_every = config.eval_every
         self.listens_to_epochs = self._wants_running_metrics = False
-        self.breather = Breather()
+        self._put_off: set[str] = set()
+        self._warned: set[str] = set()
+        self._paused_at: float | None = None
+        self._pause_secs = self._rest_until = 0.0
 
     def check(self, runner: Runner) -> None:
         """Refuses what cannot work with this runner, and takes note of what listens to epochs."""
@@ -110,40 +115,130 @@ class Agenda:
             self.choose_score(metrics)
         return metrics.get(self._score_name) if self._score_name else None
 
-    def end_reached(
-        self, before: Progress, after: Progress, *, score_is_stale: bool = False
-    ) -> Stop | None:
-        """The first end that fires. One that reads the score waits for a due evaluation."""
-        if score_is_stale:
-            after = dataclasses.replace(after, score=None)
-        return next((stop for stop, end in self.ends.items() if end.fires(before, after)), None)
+    def end_reached(self, before: Progress) -> Stop | None:
+        """The end, if any, to which the loop since `before` has brought the run."""
+        now, stage, config = self._state.position, self._state.stage, self._config
+        # An end that reads the score waits for a due evaluation.
+        after = dataclasses.replace(now.progress, score=None if now.evaluation_due else now.score)
+        if limit := self._limit_reached(before, after):
+            return limit
+        if (
+            now.goal == str(config.goal)
+            and 0 < (config.patience or 0) <= now.evaluations_since_best
+        ):
+            return Stop.PATIENCE
+        if self._schedule_end and self._schedule_end.fires(before, after):
+            return Stop.SHARES_SPENT
+        if now.stage + 1 < len(self._stages) or not self.stage_is_over:
+            return None
+        if stage.share:
+            return Stop.SHARES_SPENT
+        return Stop.MAX_STEPS if stage.steps else Stop.MAX_EPOCHS
 
-    def evaluation_due(self, stage: Stage, before: Progress, after: Progress) -> bool:
-        return self.breather.is_due(
-            "eval_every", stage.eval_every or self._eval_every, before, after
-        )
+    def _limit_reached(self, before: Progress, after: Progress) -> Stop | None:
+        return next((stop for stop, end in self._ends.items() if end.fires(before, after)), None)
 
-    def save_due(self, before: Progress, after: Progress) -> bool:
-        return self.breather.is_due(
-            "checkpoint_every", self._config.checkpoint_every, before, after
-        )
+    @property
+    def has_an_end(self) -> bool:
+        """Whether the run has an end beside this job's time limit."""
+        state, last = self._state, self._stages[-1]
+        shares_left = last.share and not state.budget_is_spent
+        counted = state.position.stage + 1 < len(self._stages) or last.steps or last.epochs
+        limited = self._ends or self._config.total_time_budget or self._config.patience
+        return bool(limited or counted or shares_left) and not self.schedule_is_spent
 
-    def resets_metrics_at(self, step: int) -> bool:
-        """Whether a loop that begins at `step` starts the training metrics afresh."""
-        return not (self.listens_to_epochs or (self._wants_running_metrics and step))
+    @property
+    def schedule_is_spent(self) -> bool:
+        state = self._state
+        return state.is_paced and not state.horizon.total_secs and state.budget_is_spent
+
+    @property
+    def _schedule_end(self) -> Trigger | None:
+        """A later job outlasts a schedule whose budget was the first job's limit."""
+        state = self._state
+        applies = state.is_paced and state.is_resumed and not state.horizon.total_secs
+        secs = state.horizon.secs_at(1.0) if applies else None
+        return None if secs is None else triggers.AfterSeconds(secs)
+
+    @property
+    def stage_is_over(self) -> bool:
+        end, now = self._stage_end, self._state.position.progress
+        return end is not None and end.fires(now, now)
+
+    @property
+    def _stage_end(self) -> Trigger | None:
+        stage, now = self._state.stage, self._state.position
+        if stage.steps:
+            return triggers.MaxIteration(now.stage_start_step + stage.steps)
+        if stage.epochs:
+            return triggers.MaxEpoch(now.stage_start_epoch + stage.epochs)
+        if not stage.share:
+            return None
+        share = now.stage_start_share + stage.share
+        secs, last_step = self._state.horizon.secs_at(share), self._state.last_step()
+        ends: list[Trigger] = [] if secs is None else [triggers.AfterSeconds(secs)]
+        ends += [triggers.MaxIteration(round(share * last_step))] if last_step else []
+        return triggers.Or(*ends) if ends else None
+
+    def evaluation_due(self, before: Progress) -> bool:
+        return self._is_due("eval_every", self._state.stage.eval_every or self._eval_every, before)
+
+    def save_due(self, before: Progress) -> bool:
+        return self._is_due("checkpoint_every", self._config.checkpoint_every, before)
+
+    def _is_due(self, option: str, trigger: Trigger | None, before: Progress) -> bool:
+        """What only the clock has made due is put off, until training has had its turn.
+
+        The times in a `Progress` are agreed ones, so every worker decides alike.
+        """
+        after = self._state.position.progress
+        if trigger and trigger.fires(before, after):
+            if trigger.fires(before, dataclasses.replace(after, secs=before.secs)):
+                self._put_off.discard(option)
+                return True
+            self._put_off.add(option)
+        if not (trigger and option in self._put_off):
+            return False
+        if after.secs >= self._rest_until:
+            self._put_off.discard(option)
+            self._paused_at = after.secs
+            return True
+        if option not in self._warned:
+            self._warned.add(option)
+            logger.warning(
+                "%s falls due again too soon after a pause of %s. It is put off, so that training "
+                "gets at least half of the time. Choose a longer interval.",
+                option,
+                format_secs(self._pause_secs),
+            )
+        return False
+
+    def training_goes_on(self, secs: float) -> None:
+        """Says at what time of the run the next loop begins."""
+        if self._paused_at is not None:
+            self._pause_secs, self._paused_at = secs - self._paused_at, None
+            self._rest_until = secs + _REST * self._pause_secs
+
+    @property
+    def resets_metrics(self) -> bool:
+        """Whether the next loop starts the training metrics afresh."""
+        runs_on = self._wants_running_metrics and self._state.position.step
+        return not (self.listens_to_epochs or runs_on)
 
     @property
     def watches_val_batches(self) -> bool:
         return bool(self._hooks.at("before_val_iter", "after_val_iter"))
 
-    def next_cut(
-        self, now: Progress, stage: Stage, stage_ends: Iterable[Trigger | None]
-    ) -> tuple[int, str] | None:
+    def next_cut(self) -> tuple[int, str] | None:
         """How many steps may run before something is due, and what that is."""
+        if self._state.health.is_in_doubt:
+            return 1, "non_finite"
+        now = self._state.position.progress
         named = [
-            *((stop.reason, end) for stop, end in self.ends.items()),
-            *(("stage", end) for end in stage_ends),
-            ("eval", stage.eval_every or self._eval_every),
+            *((stop.reason, end) for stop, end in self._ends.items()),
+            ("stage", self._stage_end),
+            ("stage", self._schedule_end),
+            ("eval", self._state.stage.eval_every or self._eval_every),
             ("checkpoint", self._config.checkpoint_every),
             ("epoch", _EACH_EPOCH if self.listens_to_epochs else None),
         ]
@@ -158,12 +253,13 @@ class Agenda:
         known = [(max(1, step - now.step), name) for step, name in cuts if step is not None]
         return min(known, key=lambda cut: cut[0], default=None)
 
-    def hooks_before_step(self, now: Progress) -> list[Hook]:
+    def hooks_before_step(self) -> list[Hook]:
+        now = self._state.position.progress
         after = dataclasses.replace(now, step=now.step + 1)
         return _due(self._hooks.at("before_train_iter"), now, after)
 
-    def hooks_after_step(self, before: Progress, after: Progress) -> list[Hook]:
-        return _due(self._hooks.at("after_train_iter"), before, after)
+    def hooks_after_step(self, before: Progress) -> list[Hook]:
+        return _due(self._hooks.at("after_train_iter"), before, self._state.position.progress)
 
     def hooks_that_force_single_steps(self) -> list[Hook]:
         return [hook for hook in self._hooks.at(*_ITER_POINTS) if hook.trigger is None]
@@ -172,7 +268,7 @@ class Agenda:
         """Whether it matters now if a first pass of unknown length has only just ended."""
         counted = self._users(triggers.MaxEpoch) or any(stage.epochs for stage in self._stages)
         watched = self.listens_to_epochs or self._hooks.at(*_ITER_POINTS)
-        return bool(counted or watched or self.end_reached(now, now))
+        return bool(counted or watched or self._limit_reached(now, now))
 
     def _schedules_evaluation(self) -> bool:
         return bool(self._eval_every or any(stage.eval_every for stage in self._stages))
@@ -186,7 +282,7 @@ class Agenda:
         ]
 
     def _named_triggers(self) -> Iterator[tuple[str, Trigger | None]]:
-        for stop, end in self.ends.items():
+        for stop, end in self._ends.items():
             yield "stop_when" if stop is Stop.TRIGGER else stop.reason, end
         default = self._config.eval_every is None
         yield (

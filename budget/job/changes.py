@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from budget.errors import UsageError
-from budget.job.course import Course
-from budget.job.device import Device
-from budget.job.evaluator import Evaluator
+from budget.job.context import Context
 from budget.log import logger
-from budget.overrides import overrides
-from budget.runner import Checksum, Runner
+from budget.runner import Checksum
 from budget.stages import Stage
 from budget.text import printable
 
@@ -25,13 +21,10 @@ _OF_ONE_JOB = ("model_dir", "deadline")
 _OF_BYTECODE = re.compile(r"(?<![\w>])(?!items )[A-Za-z_<][\w>]* #[0-9a-f]{8}")
 # Another machine or precision may move a score by this share.
 _SCORE_TOLERANCE = 0.05
-_NO_SEEK = (
-    "The runner has no seek(), so after a resume its data may not be where it was. Give it one, "
-    "which does nothing if restore() brings the data back."
-)
+
+Evaluate = Callable[[], Mapping[str, float] | None]
 
 
-@dataclasses.dataclass
 class Changes:
     """Compares the runner's settings with the position's, which then takes them on.
 
@@ -39,70 +32,72 @@ class Changes:
         found: A sentence for each setting that differs in this job, by its name.
     """
 
-    course: Course
-    device: Device
-    evaluator: Evaluator
-
-    def __post_init__(self) -> None:
+    def __init__(self, job: Context) -> None:
         self.found: dict[str, str] = {}
-        self._checksums: dict[str, Checksum] = {}
+        self._job = job
+        self._has_checksums = False
 
     def compare(self) -> None:
         """At the start of a job. It says nothing yet, since the job may be refused."""
-        course, given = self.course, self.device.settings()
+        state, given = self._job.state, self._job.calls.settings()
         # The last stage's length is an end like any other.
         plain: dict[str, Any] = {
-            f"the length of stage {n}": _length(s) for n, s in enumerate(course.stages[:-1], 1)
+            f"the length of stage {n}": _length(s) for n, s in enumerate(state.stages[:-1], 1)
         }
         plain |= {name: one for name, one in given.items() if not isinstance(one, Checksum)}
         settings = json.loads(json.dumps(plain))
-        stored = course.position.settings.items()
+        stored = state.position.settings.items()
         before = {name: one for name, one in stored if not _OF_BYTECODE.search(str(one))}
-        self._note(
-            {
-                name: f"At step {course.position.step:,}, {_changed(name, old, new)}"
-                for name, old, new in _differences(before, settings)
-                if None not in (old, new)
-            }
-        )
         known = {name: value for name, value in settings.items() if value is not None}
-        course.move(settings={**settings, **before, **known})
-        self._compare_checksums(given)
+        state.settings_read({**settings, **before, **known})
+        self._has_checksums = any(isinstance(one, Checksum) for one in given.values())
+        found = {
+            name: f"At step {state.position.step:,}, {_changed(name, old, new)}"
+            for name, old, new in _differences(before, known)
+            if old is not None
+        }
+        self._take_on(given, found | self._differing(given))
 
-    def take_stock(self) -> None:
+    def take_stock(self, evaluate: Evaluate | None = None) -> None:
         """Warns of all that is new. Some checksums and caveats show only as the job goes on."""
-        self._compare_again()
+        self._compare_again(evaluate)
         self.warn()
-        for caveat in self.device.caveats():
-            self.course.note_change(caveat)
+        for caveat in self._job.calls.caveats():
+            self._job.state.deviated(caveat)
 
     def warn(self) -> None:
         for sentence in self.found.values():
-            self.course.note_change(sentence)
+            self._job.state.deviated(sentence)
 
-    def _compare_again(self) -> None:
-        """Data that is drawn anew for each pass is no other data, and a second pass shows that."""
-        if not self._checksums:
+    def _compare_again(self, evaluate: Evaluate | None) -> None:
+        """Validation data that is drawn anew for each pass is no other data.
+
+        A second pass shows that, so without `evaluate` such a difference is left for later.
+        """
+        if not self._has_checksums:
             return
-        given = self.device.settings()
-        if self.device.agree(changed=_is_of_validation(self._differing(given))).changed:
-            self._evaluate()
-            given = self.device.settings()
-        self._compare_checksums(given)
+        given = self._job.calls.settings()
+        in_doubt = {name for name in self._differing(given) if name.startswith("validation")}
+        if not evaluate:
+            given = {name: one for name, one in given.items() if name not in in_doubt}
+        elif self._job.workers.any("whether the validation data differs", in_doubt):
+            evaluate()
+            given = self._job.calls.settings()
+        self._take_on(given, self._differing(given))
 
-    def compare_scores(self) -> None:
+    def compare_scores(self, evaluate: Evaluate) -> None:
         """For a finished run. An evaluation shows what no setting does, such as another metric."""
-        now = self.course.position
-        has_scores = self.device.runner.has_validation and now.val_metrics
-        if self.device.agree(changed=bool(self._of_another_run)).changed:
+        now, workers = self._job.state.position, self._job.workers
+        if workers.any("whether a setting differs", self._of_another_run):
             return
-        if not (self._checksums and has_scores and (scores := self._evaluate())):
+        has_scores = self._job.runner.has_validation and now.val_metrics
+        if not (self._has_checksums and has_scores and (scores := evaluate())):
             return
-        self._compare_again()
+        self._compare_again(evaluate)
         name = next((n for n, x in scores.items() if _is_far(x, now.val_metrics.get(n, x))), None)
-        differs = self.device.agree(changed=bool(name) and now.scored_as_saved).changed
+        differs = workers.any("whether a score differs", name and now.scored_as_saved)
         # An evaluation that is random says nothing.
-        if differs and self._evaluate() == scores and name and not self._of_another_run:
+        if differs and evaluate() == scores and name and not self._of_another_run:
             self.found["score"] = printable(
                 f"Its weights scored {name}={now.val_metrics[name]:.4g}, and now score "
                 f"{scores[name]:.4g}."
@@ -111,52 +106,31 @@ class Changes:
     @property
     def _of_another_run(self) -> list[str]:
         """What was found, less what only tells of another machine."""
-        of_the_machine = self.device.runner.machine_settings
+        of_the_machine = self._job.runner.machine_settings
         return [text for name, text in self.found.items() if name not in of_the_machine]
 
-    def _evaluate(self) -> dict[str, float] | None:
-        fits = self.evaluator.fits(before_save=True)
-        return self.evaluator.run(before_save=True) if fits else None
-
-    def refuse_another_run(self, folder: str) -> None:
+    def refuse_another_run(self) -> None:
         """For a run that has reached its end. Its result would pass for that of these settings."""
-        found, step = self._of_another_run, f"At step {self.course.position.step:,}, "
-        if self.device.agree(changed=bool(found)).changed:
+        job, found = self._job, self._of_another_run
+        if job.workers.any("whether this is another run", found):
+            step = f"At step {job.state.position.step:,}, "
             listed = "".join(f"\n  {text.removeprefix(step)}" for text in found)
             raise UsageError(
-                f"The run in {folder!r} has reached its end, and this is another run:{listed}\n"
-                "Nothing was changed. Choose a new model_dir, or raise the limit to train on."
+                f"The run in {job.folder.root.url!r} has reached its end, and this is another run:"
+                f"{listed}\nNothing was changed. Choose a new model_dir, or raise the limit to "
+                "train on."
             )
         self.found = {}
 
     def compare_options(self, before: Mapping[str, Any]) -> None:
         """The engine's options only say how far the run goes, and when it pauses."""
-        for name, old, new in _differences(before, self.course.config.as_json()):
+        for name, old, new in _differences(before, self._job.config.as_json()):
             if name not in _OF_ONE_JOB:
                 logger.info("Since the last job, %s", _changed(name, old, new))
 
-    def check_the_way_back(self) -> None:
-        if self.course.position.step and not overrides(self.device.runner, Runner, "seek"):
-            self.course.note_change(_NO_SEEK)
-
-    def restore_hooks(self, states: Mapping[str, Any]) -> None:
-        course = self.course
-        course.hooks.set_state(states)
-        for name in states:
-            if name not in course.hooks:
-                course.note_change(
-                    f"At step {course.position.step:,}, hook {name!r} is gone, with its state."
-                )
-
-    def _compare_checksums(self, given: Mapping[str, Any]) -> None:
-        self._checksums = {name: one for name, one in given.items() if isinstance(one, Checksum)}
-        self._note(self._differing(given))
-        known = {name: [one.given, one.value] for name, one in self._checksums.items() if one.value}
-        self.course.move(checksums={**self.course.position.checksums, **known})
-
     def _differing(self, given: Mapping[str, Any]) -> dict[str, str]:
         """Other workers may read other files than the chief, whose checksums are stored."""
-        stored = self.course.position.checksums if self.device.runner.is_chief else {}
+        stored = self._job.state.position.checksums if self._job.runner.is_chief else {}
         return {
             name: printable(one.change)
             for name, (was_given, value) in stored.items()
@@ -165,18 +139,17 @@ class Changes:
             and one.value not in (None, value)
         }
 
-    def _note(self, found: dict[str, str]) -> None:
+    def _take_on(self, given: Mapping[str, Any], found: dict[str, str]) -> None:
+        state, workers = self._job.state, self._job.workers
         self.found |= found
-        now, of_loss = self.course.position, any(name.endswith("loss") for name in found)
-        agreed = self.device.agree(changed=_is_of_validation(found), in_doubt=of_loss)
-        self.course.move(
-            validation_changes=now.validation_changes + agreed.changed,
-            loss_changes=now.loss_changes + agreed.in_doubt,
+        known = {name: x for name, x in given.items() if isinstance(x, Checksum) and x.value}
+        state.checksums_read({name: [one.given, one.value] for name, one in known.items()})
+        of_validation = any(name.startswith("validation") for name in found)
+        of_loss = any(name.endswith("loss") for name in found)
+        state.scores_voided(
+            by_validation=workers.any("whether the validation has changed", of_validation),
+            by_loss=workers.any("whether the loss has changed", of_loss),
         )
-
-
-def _is_of_validation(names: Iterable[str]) -> bool:
-    return any(name.startswith("validation") for name in names)
 
 
 def _is_far(new: float, old: float) -> bool:

@@ -17,6 +17,10 @@ _LOOPS_BEFORE_A_WARNING = 3
 _STEPS_THAT_STAY, _LAST_STEPS_THAT_STAY = 100, 5
 
 
+class NotFiniteError(Exception):
+    """Ends a job that has diverged, with nothing more saved. See `Health.verdict`."""
+
+
 @dataclasses.dataclass
 class Health:
     """A checkpoint stores these fields by name. All workers feed it the same losses.
@@ -75,8 +79,8 @@ class Health:
             margin = max(_DEVIATIONS * math.sqrt(self.variance), _SHARE * abs(self.mean))
             self.bar = min(self.bar, self.mean + margin)
 
-    def note_not_finite(self, first: int, last: int, *, is_harmless: bool) -> bool:
-        """For a loop from step `first` to `last`. Returns whether training may go on.
+    def note_not_finite(self, first: int, last: int, *, is_harmless: bool) -> None:
+        """For a loop from step `first` to `last`. It raises unless training may go on.
 
         Args:
             is_harmless: Whether the weights are known to be finite, and no hook minds.
@@ -85,23 +89,23 @@ class Health:
         self.bad_loops += 1
         if not is_harmless:
             self._fault, self._sound_step = "The loss stopped being finite", first
-            return False
+            raise NotFiniteError
         self._sound_step = last
         self._warn_once(
             "not finite",
             f"The loss was not finite between steps {first:,} and {last:,}. The weights are, so "
             "training goes on, unless the loss stays so.",
         )
-        return not self.stays_bad(_STEPS_THAT_STAY)
+        self.require_recovery(_STEPS_THAT_STAY)
 
     def note_sound_weights(self, step: int) -> None:
         self._sound_step = step
 
-    def stays_bad(self, steps: int = _LAST_STEPS_THAT_STAY) -> bool:
-        if stays := (self.bad_steps or 0) >= steps:
+    def require_recovery(self, within_steps: int = _LAST_STEPS_THAT_STAY) -> None:
+        if (self.bad_steps or 0) >= within_steps:
             self._fault = "The loss has stayed not finite"
             self._sound_step = self.finite_step or 0
-        return stays
+            raise NotFiniteError
 
     def warn_of_a_jump(self, loss: float | None) -> None:
         """Call it at a save, which is when a jump could cost something."""

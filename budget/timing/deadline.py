@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import datetime
 import math
+import threading
+from typing import NamedTuple
 
 from budget.errors import UsageError
 from budget.stops import Stop
@@ -21,22 +22,21 @@ _CRUMB_SECS = 0.02
 _STEP_CAUTION = 1.1
 _THAW_SECS = 5.0
 _TIE_SECS = 1e-6
-_MOST_ADDED = 8
 
 
-@dataclasses.dataclass
-class _Limit:
+class _Limit(NamedTuple):
+    """A binary never passes one that `is_hard`, come what may."""
+
     at: float
     stop: Stop
-    is_hard: bool = False
+    is_hard: bool = True
 
 
 class Deadline:
     """The earliest of a job's time limits, less a reserve for closing.
 
-    Attributes:
-        at: When the job must be over, on the clock's scale. Infinite if there is no limit.
-        stop: The limit that sets `at`.
+    Any thread may read or change it. The limits are replaced all at once, never edited, so that the
+    watch cannot see half of a change and leave early.
     """
 
     def __init__(
@@ -47,23 +47,19 @@ class Deadline:
         budget_secs: float | None,
         date: datetime.datetime | None,
     ) -> None:
-        self._clock = clock
         self.started_at = started_at
         self.reserve = reserve
-        self.at = self._hard_at = math.inf
-        self.stop = Stop.TIME_BUDGET
-        self._limits: list[_Limit] = []
-        self._has_thawed = False
-
-        if budget_secs:
-            self.limit(started_at + budget_secs, Stop.TIME_BUDGET)
-        if date:
-            self.limit(self._moment("deadline", date.timestamp()), Stop.DEADLINE)
+        self._clock = clock
+        self._lock = threading.RLock()  # A user's signal handler may add a limit while it is held.
+        self._limits: dict[str, _Limit] = {}
+        self._thawed_until = -math.inf
         self._slurm_end = slurm.end_at_the_start()
-        self._slurm = _Limit(self._moment("The Slurm job's end", self._slurm_end), Stop.DEADLINE)
-        self._limits.append(self._slurm)
-        self._find_the_first()
-        self.harden()
+        date_end = date.timestamp() if date else math.inf
+        self._change(
+            budget=_Limit(started_at + (budget_secs or math.inf), Stop.TIME_BUDGET),
+            date=_Limit(self._moment("deadline", date_end), Stop.DEADLINE),
+            slurm=_Limit(self._moment("The Slurm job's end", self._slurm_end), Stop.DEADLINE),
+        )
 
     def _moment(self, name: str, wall: float) -> float:
         if (ahead := wall - self._clock.wall()) <= 0:
@@ -72,59 +68,68 @@ class Deadline:
             )
         return self._clock.now() + ahead
 
+    def _change(self, **limits: _Limit) -> None:
+        with self._lock:
+            self._limits = changed = self._limits | limits
+            # Of two that are equal, the later one added wins.
+            self._first = min(reversed(changed.values()), key=lambda limit: limit.at)
+
+    def limit(self, at: float) -> None:
+        """Adds a limit that a hook asks for. Only the earliest of these is kept."""
+        with self._lock:
+            if "asked" not in self._limits or at < self._limits["asked"].at:
+                self._change(asked=_Limit(at, Stop.TIME_BUDGET, is_hard=False))
+
+    def limit_total(self, secs: float) -> None:
+        """Says how much of the run's total budget was left as this job started."""
+        self._change(total=_Limit(self.started_at + secs, Stop.TOTAL_TIME_BUDGET, is_hard=False))
+
+    def harden_total(self) -> None:
+        if total := self._limits.get("total"):
+            self._change(total=total._replace(is_hard=True))
+
     def follow_slurm(self, end: float | None) -> float:
         """Takes on the end that Slurm gives now, and returns how much more time that offers.
 
         A lower one holds at once. A higher one is only room for a `move`, which all workers make.
         """
-        if end is None or end == self._slurm_end or end <= self._clock.wall():
-            return 0.0
-        at, self._slurm_end = self._clock.now() + end - self._clock.wall(), end
-        gain = at - self.at if self._slurm.at - self.at < _TIE_SECS and at > self.at else 0.0
-        if gain:
-            self._limits.append(dataclasses.replace(self._slurm))
-        self._slurm.at = at
-        self._find_the_first()
-        return gain
-
-    def limit(self, at: float, stop: Stop) -> None:
-        """Adds a limit. The earliest wins; of two that are equal, the later one added."""
-        self._limits.append(_Limit(at, stop))
-        added = [limit for limit in self._limits if not limit.is_hard]
-        if len(added) > _MOST_ADDED:  # A hook may add one at every loop.
-            self._limits.remove(max(added, key=lambda limit: limit.at))
-        if at <= self.at:
-            self.at, self.stop = at, stop
-
-    def lift(self, stop: Stop) -> None:
-        """Takes away the limits of one kind."""
-        self._limits = [limit for limit in self._limits if limit.stop is not stop]
-        self.at, self.stop = math.inf, Stop.TIME_BUDGET
-        self._find_the_first()
+        with self._lock:
+            if end is None or end == self._slurm_end or end <= self._clock.wall():
+                return 0.0
+            at, self._slurm_end = self._clock.now() + end - self._clock.wall(), end
+            old = self._limits["slurm"]
+            gain = at - self.at if old.at - self.at < _TIE_SECS and at > self.at else 0.0
+            self._change(slurm=old._replace(at=at), **({"within_slurm": old} if gain else {}))
+            return gain
 
     def room_to_move(self, secs: float) -> float:
         """How much of a `move` by `secs` leaves time to close, and is within the scheduler's."""
         if self.at == math.inf:
             return 0.0
-        room = self._slurm.at - self.at if secs > 0 else self.training_secs
+        room = self._limits["slurm"].at - self.at if secs > 0 else self.training_secs
         return max(0.0, min(room, abs(secs)))
 
     def move(self, secs: float) -> list[Stop]:
         """Moves the earliest limit, or all that tie for that, and returns which they are."""
-        moved = [limit for limit in self._limits if limit.at - self.at < _TIE_SECS]
-        if any(limit is self._slurm for limit in moved):  # It stays as the bound of a later move.
-            self._slurm = dataclasses.replace(self._slurm)
-            self._limits.append(self._slurm)
-        for limit in moved:
-            limit.at += secs
-        self._find_the_first()
-        return [limit.stop for limit in moved]
+        with self._lock:
+            moved = {
+                # Slurm's own stays, as the bound of a later move.
+                "within_slurm" if name == "slurm" else name: limit._replace(at=limit.at + secs)
+                for name, limit in self._limits.items()
+                if limit.at - self.at < _TIE_SECS
+            }
+            self._change(**moved)
+        return [limit.stop for limit in moved.values()]
 
-    def _find_the_first(self) -> None:
-        first = min(reversed(self._limits), key=lambda limit: limit.at)
-        self._hard_at = min((one.at for one in self._limits if one.is_hard), default=math.inf)
-        if first.at < math.inf:
-            self.at, self.stop = first.at, first.stop
+    @property
+    def at(self) -> float:
+        """When the job must be over, on the clock's scale. Infinite if there is no limit."""
+        return self._first.at
+
+    @property
+    def stop(self) -> Stop:
+        """The limit that sets `at`."""
+        return self._first.stop
 
     @property
     def time_left(self) -> float:
@@ -137,17 +142,12 @@ class Deadline:
     @property
     def hard_at(self) -> float:
         """When a binary leaves, come what may. One that was frozen gets time to save."""
+        at = min(limit.at for limit in self._limits.values() if limit.is_hard)
         after_thaw = self._clock.thawed_at + _THAW_SECS + self.reserve.rescue_secs
         # Only once, and only if the freeze took the time to save: a busy thread can look like one.
-        if after_thaw > self._hard_at + _THAW_SECS and not self._has_thawed:
-            self._hard_at, self._has_thawed = after_thaw, True
-        return self._hard_at
-
-    def harden(self) -> None:
-        """Makes the limits so far ones that a binary never passes."""
-        self._hard_at = self.at
-        for limit in self._limits:
-            limit.is_hard = True
+        if after_thaw > at + _THAW_SECS and self._thawed_until == -math.inf:
+            self._thawed_until = after_thaw
+        return max(at, self._thawed_until)
 
     def cutoff(self, *, save: bool = True, evaluate: bool = True) -> float:
         """When the work in hand must end, if the export and the work named are still to come."""

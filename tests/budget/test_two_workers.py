@@ -4,7 +4,9 @@ import datetime
 import itertools
 import random
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import budget
@@ -83,10 +85,42 @@ def test_one_workers_hook_saves_and_then_stops_both(who):
 
 
 @either_worker
-def test_one_workers_loss_ends_both(who):
-    only = {"loss": lambda step: 1.0 if step < 50 else 0.0}
-    pair = skewed(who, only, loss=lambda step: 1.0, min_loss=0.5, steps_per_loop=10, max_steps=99)
-    assert (agreed(pair).stop_reason, pair[0].result.step) == ("min_loss", 50)
+def test_the_loss_is_low_enough_only_once_it_is_on_both(who):
+    def falls_at(first):
+        return {"loss": lambda step: 1.0 if step < first else 0.0}
+
+    pair = skewed(who, falls_at(70), **falls_at(50), min_loss=0.5, steps_per_loop=10, max_steps=99)
+    assert (agreed(pair).stop_reason, pair[0].result.step) == ("min_loss", 70)
+
+
+@either_worker
+def test_a_jump_in_one_workers_loss_keeps_the_checkpoint_before_it(who):
+    only = {"loss": lambda step: 9.0 if step > 100 else 0.1}
+    options = {"steps_per_loop": 10, "checkpoint_every": "50steps", "keep_checkpoints": 1}
+    agreed(skewed(who, only, loss=lambda step: 0.1, max_steps=200, **options))
+    kept = sorted(Path("run/checkpoints").glob("*/weight"))
+    assert [path.read_text() for path in kept] == ["100", "200"]
+
+
+@either_worker
+def test_a_score_that_is_not_a_number_on_one_worker_is_never_the_best(who):
+    only = {"score": lambda step: float("nan") if step == 20 else step / 1000}
+    pair = skewed(who, only, eval_every="10steps", keep_best="accuracy", max_steps=20)
+    assert pair[0].result.best["step"] == 10
+
+
+@either_worker
+@pytest.mark.parametrize("cause", ["weights", "hook"])
+def test_a_bad_loss_that_only_one_worker_cannot_go_on_from_ends_both(who, cause, monkeypatch):
+    def weights_are_finite(worker):
+        return cause == "hook" or worker.is_chief != (who == "chief")
+
+    monkeypatch.setattr(Device, "weights_are_finite", weights_are_finite)
+    hook = budget.Hook()
+    hook.wants_finite_loss = cause == "hook"
+    options = {"loss": lambda step: float("nan"), "steps_per_loop": 10, "max_steps": 99}
+    chief, other = skewed(who, {"hooks": [hook]}, **options)
+    assert ending(chief) == ending(other) == ("non_finite", 3, 10, None, 0)
 
 
 @either_worker
@@ -265,6 +299,67 @@ def test_a_run_of_jobs_that_end_at_random_reaches_its_end(seed):
         if not any(isinstance(member.error, Killed) for member in pair) and agreed(pair).finished:
             break
     assert (summary()["stop_reason"], summary()["step"]) == ("max_epochs", 630)
+
+
+class Keeps(budget.Hook):
+    restored = None
+
+    def __init__(self, name, state):
+        super().__init__(name)
+        self.state = state
+
+    def get_state(self):
+        return self.state
+
+    def set_state(self, state):
+        self.restored = state
+
+
+@pytest.mark.parametrize("every", ["7steps", "1h"], ids=["behind", "at once"])
+def test_each_worker_gets_its_own_state_back(every, monkeypatch):
+    def background_save(worker):
+        return lambda folder, step=worker.step: Path(folder, "weight").write_text(str(step))
+
+    def restore_worker_state(worker, state):
+        worker.generator = state
+
+    def job(last):
+        hooks = [
+            [Keeps("same", np.ones(1 << 19)), Keeps("own", {"seen": np.arange(index + 2)})]
+            for index in range(2)
+        ]
+        options = {"max_steps": last, "checkpoint_every": every}
+        return hooks, run_pair({"hooks": hooks[0]}, {"hooks": hooks[1]}, **options)
+
+    monkeypatch.setattr(Device, "background_save", background_save)
+    monkeypatch.setattr(Device, "worker_state", lambda worker: [worker.index, worker.step])
+    monkeypatch.setattr(Device, "restore_worker_state", restore_worker_state)
+    job(14)
+    hooks, pair = job(20)
+    assert [member.device.generator for member in pair] == [[0, 14], [1, 14]]
+    assert [own.restored["seen"].tolist() for _, own in hooks] == [[0, 1], [0, 1, 2]]
+    assert [same.restored.sum() for same, _ in hooks] == [1 << 19] * 2
+    assert pair[0].result.exact
+
+
+def test_a_workers_state_that_is_too_large_to_gather_makes_the_run_inexact():
+    hooks = [{"hooks": [Keeps("own", np.full(1 << 19, index))]} for index in range(2)]
+    result = agreed(run_pair(*hooks, max_steps=5))
+    assert (result.exact, "is over 1 MiB" in result.changes[0]) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("only", "topics"),
+    [
+        ({"eval_every": "5steps"}, ["what follows step 5", "a stop"]),
+        ({"epoch": 7, "epoch_is_known": False}, ["the loop that ended at step"] * 2),
+    ],
+)
+def test_workers_at_different_agreements_both_say_so_and_save_nothing(only, topics):
+    pair = skewed("other", only, max_steps=10, steps_per_loop=5, compares_places=False)
+    for member, topic in zip(pair, topics, strict=True):
+        assert f"out of step: this one is about to agree on {topic}" in str(member.error)
+    assert summary()["saved_step"] is None
 
 
 def test_the_simulation_notices_workers_at_different_agreements():

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import budget
-from budget.job.saver import Saver
+from budget.job.checkpointer import Checkpointer
 from budget.timing.clock import Clock
 from budget.timing.reserve import Reserve, Work
 from tests.cluster import Worker, run_pair
@@ -83,16 +83,16 @@ def test_a_failed_write_is_reported_and_made_up_for(caplog):
 
 
 def test_auto_does_not_train_on_for_ever_behind_a_write_that_hangs(monkeypatch):
-    waited_at, wait = [], Saver.wait
+    waited_at, wait = [], Checkpointer.wait
 
-    def waits(saver):
-        if saver.is_stuck:
+    def waits(checkpointer):
+        if checkpointer.is_stuck:
             waited_at.append(run.device.step)
         if run.device.copied_at:
             run.device.gate.set()
-        wait(saver)
+        wait(checkpointer)
 
-    monkeypatch.setattr(Saver, "wait", waits)
+    monkeypatch.setattr(Checkpointer, "wait", waits)
     run = job(checkpoint_every="auto", step_secs=1, max_steps=200)
     run.run()
     assert waited_at[0] == run.device.copied_at[0] + 61

@@ -1,0 +1,211 @@
+"""Sizes each loop, times it, and makes its record."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+
+from budget import stops
+from budget.control.watch import Call
+from budget.job.agreement import ANY, FIRST_STOP, LEAST, MOST, first_of
+from budget.job.context import Context
+from budget.records import LoopRecord
+from budget.runner import Loop
+from budget.stops import Stop
+from budget.store.mailbox import Action
+from budget.timing.estimator import BestStepTime, IterationCountEstimator
+
+# Until it is timed, a step may take this much longer than in the last job or stage.
+_NEW_JOB_CAUTION = 3.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What comes next, as all workers have agreed: a stop, a save, an order or else a loop.
+
+    A driver is only handed a plan for a loop, and needs no more than the first two fields.
+
+    Attributes:
+        first_step: The steps that are done before the loop.
+        steps: How many to train, at most.
+        cut_by: What has made the loop shorter than its target, if anything has.
+        secs: The run's elapsed time.
+    """
+
+    first_step: int
+    steps: int = LEAST.field()
+    cut_by: str
+    secs: float = MOST.field()
+    reserve_secs: float = MOST.field()
+    save: bool = ANY.field()
+    waits_for_save: bool = ANY.field()
+    order: Action | None = first_of(list(Action)).field()
+    order_secs: float | None = LEAST.field()
+    end: Stop | None = FIRST_STOP.field()
+    stop: Stop | None = FIRST_STOP.field()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Outcome:
+    """Of a loop. The worst loss counts, so that one worker's spike is everyone's."""
+
+    secs: float = MOST.field()
+    loss: float | None = MOST.field()
+    is_not_finite: bool = ANY.field()
+
+
+class Planner:
+    """Keeps the step time.
+
+    Attributes:
+        compile_secs: The longest that compiling has taken in this job.
+    """
+
+    def __init__(self, job: Context) -> None:
+        self.compile_secs = 0.0
+        self._job = job
+        self._estimator, self._best = IterationCountEstimator(), BestStepTime()
+        self._last_step_secs = self._began = 0.0
+
+    def recall(self, step_secs: float) -> None:
+        """Takes on the step time of an earlier job, until this one has timed a loop."""
+        self._last_step_secs = step_secs
+
+    def compare_with(self, step_secs: float) -> None:
+        """Has the reserve follow this machine's speed from that of the job that has rehearsed."""
+        self._best.secs = step_secs
+
+    def forget_step_time(self) -> None:
+        self._estimator, self._best = IterationCountEstimator(), BestStepTime()
+
+    @property
+    def lasting_step_secs(self) -> float:
+        """The best that has held for several loops, or 0 while none has."""
+        return self._best.secs if self._best.secs < math.inf else 0.0
+
+    @property
+    def usual_step_secs(self) -> float:
+        return self._estimator.mean_step_secs or self._last_step_secs
+
+    @property
+    def feared_step_secs(self) -> float:
+        """The estimator waits for a second slow loop before it believes one. A deadline cannot."""
+        return max(self._estimator.mean_step_secs or 0.0, self._last_step_secs)
+
+    def plan(self) -> Plan:
+        """The least of the target's steps, the steps until something is due, and those that fit."""
+        job, step_secs = self._job, self.feared_step_secs
+        state, inbox, deadline = job.state, job.inbox, job.deadline
+        fit = max(1, deadline.steps_that_fit(step_secs, deadline.cutoff()))
+        if self._estimator.mean_step_secs is None and job.runner.can_interrupt:
+            fit = math.inf
+        sizes = [(self._wanted_steps(), ""), job.agenda.next_cut(), (fit, "deadline")]
+        steps, cut_by = min(filter(None, sizes), key=lambda size: size[0])
+
+        can_compile = state.stage_is_entered or deadline.training_secs > self.compile_secs
+        # To train on past a skipped evaluation would make this another run.
+        is_stuck = state.position.evaluation_due or not can_compile
+        order = inbox.order
+        own = Plan(
+            first_step=state.position.step,
+            steps=int(steps),
+            cut_by=cut_by,
+            secs=job.ledger.elapsed_secs,
+            reserve_secs=deadline.reserve_secs,
+            save=inbox.wants_save,
+            waits_for_save=inbox.waits_for_save,
+            order=order.action if order else None,
+            order_secs=order.secs if order else None,
+            end=state.end or inbox.end,
+            stop=inbox.stop(step_secs) or (deadline.stop if is_stuck else None),
+        )
+        plan = job.workers.agree(f"what follows step {own.first_step:,}", own)
+        job.reserve.of_peers = plan.reserve_secs if job.workers.has_peers else 0.0
+        # An extension may still avert the time limit.
+        is_open = plan.order is Action.EXTEND and plan.stop and plan.stop.is_time_limit
+        return dataclasses.replace(
+            plan,
+            steps=int(plan.steps),
+            cut_by=cut_by if plan.steps == steps else "worker",
+            stop=stops.first(plan.end, None if is_open else plan.stop),
+        )
+
+    def timing(self, plan: Plan) -> contextlib.AbstractContextManager[Call]:
+        """Wraps a loop: that time is watched, and charged as training."""
+        self._plan, self._began = plan, self._job.clock.now()
+        step_secs = self._estimator.mean_step_secs or 0.0
+        return self._job.calls.training(plan.steps, step_secs, self._job.deadline.cutoff())
+
+    @property
+    def loop_secs(self) -> float:
+        """Since the last loop began."""
+        return self._job.clock.now() - self._began
+
+    def learn(self, loop: Loop, secs: float) -> None:
+        step_secs = self._estimator.mean_step_secs or 0.0
+        if loop.compiled:
+            compile_secs = max(0.0, secs - loop.steps * step_secs)
+            self._job.ledger.move(compile_secs, "train", "compile")
+            self.compile_secs = max(self.compile_secs, compile_secs)
+            if loop.steps and not step_secs:  # All of it may have been the steps' own time.
+                known = _NEW_JOB_CAUTION * self._last_step_secs or math.inf
+                self._last_step_secs = min(secs / loop.steps, known)
+        elif loop.steps:
+            self._estimator.update(secs, loop.steps)
+            self._best.update(secs, loop.steps)
+            if self.lasting_step_secs:
+                self._job.reserve.note_slowdown(self.usual_step_secs / self.lasting_step_secs)
+            # A loop that is cut short is mostly the cost of its call.
+            if not (self._plan.cut_by and step_secs):
+                self._last_step_secs = secs / loop.steps
+
+    def advance(self, loop: Loop) -> bool:
+        """Moves the run past `loop`, and returns whether its loss was finite on all workers."""
+        job, loss = self._job, loop.metrics.get("loss")
+        losses = [value for name, value in loop.metrics.items() if name.endswith("loss")]
+        finite = not loop.steps or all(map(math.isfinite, losses if loss is None else [loss]))
+        own = _Outcome(
+            secs=job.ledger.elapsed_secs,
+            loss=loss if finite and loop.steps else None,
+            is_not_finite=not finite,
+        )
+        step = job.state.position.step + loop.steps
+        agreed = job.workers.agree(f"the loop that ended at step {step:,}", own)
+        loss = math.nan if agreed.is_not_finite else agreed.loss
+        job.state.trained(
+            loop, loss=loss, secs=agreed.secs, step_secs=self._estimator.mean_step_secs
+        )
+        job.state.epoch_measured(job.runner.steps_per_epoch)
+        if loop.exhausted:
+            job.state.reached(Stop.END_OF_DATA)
+        return not agreed.is_not_finite
+
+    def record(self, loop: Loop, secs: float) -> LoopRecord:
+        config, after, cut_by = self._job.config, self._job.state.position, self._plan.cut_by
+        if loop.steps < self._plan.steps:
+            at_epoch_end = after.step == after.progress.step_at(after.origin_epoch + 1)
+            cut_by = "end_of_data" if loop.exhausted else "epoch" if at_epoch_end else "interrupt"
+            cut_by = "error" if loop.error else cut_by
+        return LoopRecord(
+            step=after.step,
+            epoch=after.epoch,
+            steps=loop.steps,
+            loop_secs=secs,
+            target_secs=None if config.steps_per_loop else config.target_loop_secs,
+            step_secs=secs / loop.steps,
+            mean_step_secs=after.step_secs,
+            std_step_secs=self._estimator.std_step_secs,
+            next_steps=self._wanted_steps(),
+            cut_by=cut_by,
+            compiled=int(loop.compiled),
+            elapsed_secs=after.secs,
+            learning_rate=loop.learning_rate,
+            input_wait_secs=loop.input_wait_secs,
+            mean_loop_secs=self._estimator.mean_loop_secs,
+            metrics=loop.metrics,
+        )
+
+    def _wanted_steps(self) -> int:
+        config = self._job.config
+        return config.steps_per_loop or self._estimator.get(config.target_loop_secs)

@@ -1,0 +1,403 @@
+"""The run's state: where it is, and the events that move it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from budget.job.health import Health
+from budget.log import logger
+from budget.options.config import Config
+from budget.progress import Progress
+from budget.runner import Loop
+from budget.stages import Stage
+from budget.status import Phase
+from budget.stops import Stop
+from budget.store.formats import from_stored
+from budget.store.summary import Result
+from budget.timing.horizon import Horizon
+from budget.timing.ledger import Ledger
+
+# The closing evaluation comes after the checkpoint, and may change these. The summary keeps them.
+FOUND_AT_THE_CLOSE = ("checksums", "validation_changes", "loss_changes", "scored_as_saved")
+# Ends that no limit will find again in a later job, so a checkpoint must remember them.
+_PASSING_ENDS = (Stop.TRIGGER, Stop.REQUESTED)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Position:
+    """A checkpoint stores these fields by name, so each needs a default for older checkpoints.
+
+    Two positions are equal if a checkpoint of one would do for the other.
+
+    Attributes:
+        origin_step, origin_epoch: See `Progress.origin`.
+        data_start_step: The step at which the data last began afresh.
+        own_metrics: The last value of each that hooks have logged outside an evaluation.
+        goal, goal_era, least_badness, evaluations_since_best: How patience stands. See `Goal`.
+        validation_changes, loss_changes: How often each has changed. See `era_of`.
+        stage: The index of the stage that is open, or that is the next to begin.
+        in_stage, in_epoch: Whether hooks have seen it begin. A resume does not tell them again.
+        has_acted: Whether all that the last loop made due has been seen to.
+        evaluation_due: Whether a scheduled evaluation is to come before the next step.
+        evaluated_step: The step of the last scheduled evaluation.
+        ended: The name of a `Stop` that ended the run, and that no limit would find again.
+        extended_total, extension_secs: A `total_time_budget` as it was given, and what
+            `step-budget-control` has added to it.
+        settings, checksums: What the run is, as of the last job. See `Changes`.
+        scored_as_saved: Whether the last job's final metrics are of its checkpoint's weights.
+        exact: None for a run that began before this was recorded, until `changes` has a line.
+    """
+
+    step: int = 0
+    steps_per_epoch: int | None = None
+    origin_step: int = 0
+    origin_epoch: int = 0
+    data_start_step: int = 0
+    loss: float | None = None
+    score: float | None = None
+    train_metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    val_metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    own_metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    goal: str | None = None
+    goal_era: int = 0
+    validation_changes: int = 0
+    loss_changes: int = 0
+    least_badness: float = math.inf
+    evaluations_since_best: int = 0
+    input_wait_secs: float | None = None
+    stage: int = 0
+    stage_start_step: int = 0
+    stage_start_epoch: int = 0
+    stage_start_share: float = 0.0
+    in_stage: bool = False
+    in_epoch: bool = False
+    has_acted: bool = True
+    evaluation_due: bool = False
+    evaluated_step: int | None = None
+    ended: str | None = None
+    extended_total: float | None = None
+    extension_secs: float = 0.0
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    checksums: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    scored_as_saved: bool = dataclasses.field(default=False, compare=False)
+    exact: bool | None = dataclasses.field(default=None, compare=False)
+    changes: Sequence[str] = dataclasses.field(default=(), compare=False)
+    validation_steps: int | None = dataclasses.field(default=None, compare=False)
+    secs: float = dataclasses.field(default=0.0, compare=False)
+    step_secs: float | None = dataclasses.field(default=None, compare=False)
+
+    @functools.cached_property
+    def progress(self) -> Progress:
+        """The part that triggers are asked about."""
+        origin = self.origin_step, self.origin_epoch
+        return Progress(
+            self.step,
+            self.steps_per_epoch,
+            self.secs,
+            self.step_secs,
+            self.loss,
+            self.score,
+            origin,
+        )
+
+    @property
+    def epoch(self) -> int:
+        return self.progress.epoch
+
+    def era_of(self, metric: str) -> int:
+        """Two values of a metric can be compared only if this was the same for both."""
+        return self.validation_changes + self.loss_changes * metric.lower().endswith("loss")
+
+    def with_epochs_of(self, length: int | None) -> Position:
+        """As many epochs are done, and the same share of the one in hand, if they change length."""
+        old, moved = self.steps_per_epoch, dataclasses.replace(self, steps_per_epoch=length)
+        if old is None or old == length:
+            return moved
+        done = (self.step - self.origin_step) % old * (length or 0) // old
+        return dataclasses.replace(moved, origin_step=self.step - done, origin_epoch=self.epoch)
+
+
+class RunState:
+    """The one owner of the position. Each method that changes anything is named for an event.
+
+    Only the training thread reports events. Any thread may read `position`, which is a value.
+
+    Attributes:
+        end: The end that the run has reached, the same on all workers.
+        stop: Why this job stops, from when that is known.
+        stages_entered: How many stages this job has set up.
+        is_paced: Whether training follows the share of the budget that is spent.
+        is_over: Whether the `after_stage` at the run's end has been called.
+    """
+
+    def __init__(self, config: Config, stages: Sequence[Stage], ledger: Ledger) -> None:
+        self.config = config
+        self.stages = stages
+        self.health = Health()
+        self.horizon = Horizon(config.total_time_budget)
+        self.phase = Phase.NEW
+        self.end: Stop | None = None
+        self.stop: Stop | None = None
+        self.stages_entered = 0
+        self.is_resumed = self.is_paced = self.is_over = False
+        self._ledger = ledger
+        self._position = self._first = Position(exact=True)
+        self._said: set[str] = set()
+
+    @property
+    def position(self) -> Position:
+        return self._position
+
+    @property
+    def stage(self) -> Stage:
+        return self.stages[self.position.stage]
+
+    @property
+    def stage_is_entered(self) -> bool:
+        return self.position.stage < self.stages_entered
+
+    @property
+    def has_trained(self) -> bool:
+        return self.position.step > self._first.step
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether this job has taken a step, or made up for an evaluation."""
+        return self.has_trained or self.position.evaluation_due < self._first.evaluation_due
+
+    @property
+    def share_line(self) -> tuple[float, float]:
+        """The share that is spent, and what a step adds. It follows the end that comes first."""
+        now, horizon, last_step = self.position, self.horizon, self.last_step()
+        by_time = horizon.share_at(now.secs), horizon.share_per_sec * (now.step_secs or 0.0)
+        by_steps = (min(1.0, now.step / last_step), 1 / last_step) if last_step else (0.0, 0.0)
+        return max(by_time, by_steps, key=sum)
+
+    @property
+    def budget_is_spent(self) -> bool:
+        """Whether one more step would use up the run's budget."""
+        return self.horizon.is_spent(self._ledger.elapsed_secs + (self.position.step_secs or 0.0))
+
+    def last_step(self, stages: int | None = None) -> int | None:
+        """Where the run ends, or that many stages from this one on, if steps and epochs say so."""
+        now, max_epochs = self.position.progress, self.config.max_epochs
+        end: int | None = self.position.stage_start_step
+        epoch = self.position.stage_start_epoch
+        for stage in self.stages[self.position.stage :][:stages]:
+            if end is not None and stage.steps:
+                end += stage.steps
+                epoch = now.epochs_at(end)
+            elif end is not None and stage.epochs:
+                epoch += stage.epochs
+                end = now.step_at(epoch)
+            else:
+                end = None
+        return _least(end, self.config.max_steps, now.step_at(max_epochs) if max_epochs else None)
+
+    def last_epoch(self, stages: int | None = None) -> int | None:
+        """The epochs that are begun by `last_step`."""
+        if self.position.steps_per_epoch:
+            last = self.last_step(stages)
+            return None if last is None else self.position.progress.epochs_at(last - 1) + 1
+        epochs = [stage.epochs or 0 for stage in self.stages[self.position.stage :][:stages]]
+        counted = self.position.stage_start_epoch + sum(epochs) if all(epochs) else None
+        return _least(counted, self.config.max_epochs)
+
+    def as_stored(self) -> dict[str, Any]:
+        """What a checkpoint keeps, beside the state of the runner and the hooks."""
+        return {
+            **dataclasses.asdict(self.position),
+            "health": dataclasses.asdict(self.health),
+            "horizon": self.horizon.get_state(self._ledger.elapsed_secs),
+            "time_secs": self._ledger.totals(),
+        }
+
+    # The job.
+
+    def started(self) -> None:
+        self.phase = Phase.STARTING
+
+    def resumed(self, state: Mapping[str, Any], *, evaluates: bool, counts_epochs: bool) -> None:
+        """From what `as_stored` gave, less what this job has no means to go on with."""
+        stored, total = from_stored(Position, state), self.config.total_time_budget
+        start_epoch = stored.progress.epochs_at(stored.stage_start_step)  # Format 1 has none.
+        self._position = stored
+        self._move(
+            stage_start_epoch=state.get("stage_start_epoch", start_epoch),
+            evaluation_due=stored.evaluation_due and evaluates,
+            in_epoch=stored.in_epoch and counts_epochs,
+        )
+        if stored.extended_total != total:
+            self._move(extended_total=None, extension_secs=0.0)
+        self.health = from_stored(Health, state.get("health", {}))
+        self.health.note_sound_weights(stored.step)
+        self.horizon = Horizon(total and total + self.position.extension_secs)
+        self.horizon.set_state(state["horizon"])
+        self.is_resumed, self._first = True, self.position
+
+    def closing_recalled(self, summary: Result) -> None:
+        """Takes on what the last job found at this step, after it had saved."""
+        own, found = self.position.own_metrics, summary.metrics.items()
+        self.evaluated({name: math.nan if x is None else x for name, x in found if name not in own})
+        if summary.record and summary.stop_reason:
+            record = {name: x for name, x in summary.record.items() if name in FOUND_AT_THE_CLOSE}
+            self._move(**record, exact=summary.exact, changes=summary.changes)
+
+    def restored(self, *, is_paced: bool) -> None:
+        self.is_paced = is_paced
+
+    def launched(self, secs: float, time_left: float, reserve_secs: float) -> None:
+        self._move(secs=secs)
+        self.horizon.begin(secs, time_left, reserve_secs)
+
+    def training_began(self) -> None:
+        self.phase = Phase.TRAINING
+
+    def limit_moved(self, secs: float, *, is_total: bool) -> None:
+        self.horizon.stretch(self.position.secs, secs)
+        if is_total:
+            total, added = self.config.total_time_budget, self.position.extension_secs + secs
+            self._move(extended_total=total, extension_secs=added)
+
+    def reached(self, end: Stop | None) -> None:
+        self.end = end
+        self._move(ended=end.name if end in _PASSING_ENDS else None)
+
+    def stopped(self, stop: Stop) -> None:
+        self.phase, self.stop = Phase.CLOSING, stop
+
+    def finalized(self, *, scored_as_saved: bool) -> None:
+        self._move(scored_as_saved=scored_as_saved)
+
+    def last_stage_ended(self) -> None:
+        self.is_over = True
+
+    def closed(self) -> None:
+        self.phase = Phase.OVER
+
+    # Stages, epochs and loops.
+
+    def stage_entered(self) -> None:
+        self.stages_entered += 1
+        self._move(step_secs=None)
+
+    def stage_began(self) -> None:
+        self._move(in_stage=True)
+
+    def stage_called_off(self) -> None:
+        self._move(in_stage=False)
+
+    def stage_ended(self) -> None:
+        now, share = self.position, self.stage.share
+        self.health.forget_the_usual()
+        self._move(
+            stage=now.stage + 1,
+            in_stage=False,
+            stage_start_step=now.step,
+            stage_start_epoch=now.epoch,
+            # Not the share now, or overshoots would add up.
+            stage_start_share=now.stage_start_share + share if share else self.share_line[0],
+        )
+
+    def epoch_began(self) -> None:
+        self._move(in_epoch=True)
+
+    def epoch_ended(self) -> None:
+        self._move(in_epoch=False)
+
+    def epoch_measured(self, length: int | None) -> None:
+        """Goes by the runner's epochs, which may not be those that the run began with."""
+        old = self.position.steps_per_epoch
+        self._position = self.position.with_epochs_of(length)
+        if old and length != old:
+            new = f"{length:,}" if length else "of unknown length"
+            self.deviated(
+                f"At step {self.position.step:,}, an epoch has changed: it was {old:,} steps, and "
+                f"is now {new}. The epochs done still count."
+            )
+
+    def data_restarted(self) -> None:
+        self._move(data_start_step=self.position.step)
+        if self.position.steps_per_epoch is None:  # This pass will show how long an epoch is.
+            self._move(origin_step=self.position.step)
+
+    def trained(
+        self, loop: Loop, *, loss: float | None, secs: float, step_secs: float | None
+    ) -> None:
+        """`loss` and `secs` are those that all workers go by."""
+        before, waited = self.position, self.position.input_wait_secs
+        if loop.input_wait_secs is not None and not loop.compiled:
+            waited = (waited or 0.0) + loop.input_wait_secs
+        self._move(
+            step=before.step + loop.steps,
+            secs=secs,
+            step_secs=step_secs,
+            input_wait_secs=waited,
+            has_acted=not loop.steps,
+            loss=loss if loop.steps else before.loss,
+            train_metrics=loop.metrics if loop.steps else before.train_metrics,
+        )
+
+    def acted(self) -> None:
+        self._move(has_acted=True)
+
+    # Evaluations.
+
+    def evaluation_fell_due(self) -> None:
+        self._move(evaluation_due=True)
+
+    def validation_counted(self, batches: int | None) -> None:
+        self._move(validation_steps=batches)
+
+    def evaluated(self, metrics: Mapping[str, float]) -> None:
+        self._move(val_metrics=metrics)
+
+    def scored(self, score: float | None) -> None:
+        """By the scheduled evaluation that was due."""
+        self._move(score=score, evaluation_due=False, evaluated_step=self.position.step)
+
+    def logged(self, metrics: Mapping[str, float]) -> None:
+        self._move(own_metrics={**self.position.own_metrics, **metrics})
+
+    def judged(self, badness: float) -> None:
+        """Counts a scheduled evaluation for the run's patience."""
+        assert self.config.goal
+        now, goal = self.position, str(self.config.goal)
+        era = now.era_of(self.config.goal.metric)
+        if (now.goal, now.goal_era) != (goal, era) or badness < now.least_badness:
+            self._move(goal=goal, goal_era=era, least_badness=badness, evaluations_since_best=0)
+        else:
+            self._move(evaluations_since_best=now.evaluations_since_best + 1)
+
+    # Whether it is still the same run.
+
+    def settings_read(self, settings: Mapping[str, Any]) -> None:
+        self._move(settings=settings)
+
+    def checksums_read(self, checksums: Mapping[str, Any]) -> None:
+        self._move(checksums={**self.position.checksums, **checksums})
+
+    def scores_voided(self, *, by_validation: bool, by_loss: bool) -> None:
+        self._move(
+            validation_changes=self.position.validation_changes + by_validation,
+            loss_changes=self.position.loss_changes + by_loss,
+        )
+
+    def deviated(self, reason: str, *, warn: bool = True) -> None:
+        """Records why the run may differ from an unbroken one. Each job says so once."""
+        if warn and reason not in self._said:
+            self._said.add(reason)
+            logger.warning("%s", reason)
+        changes = self.position.changes
+        self._move(exact=False, changes=changes if reason in changes else [*changes, reason])
+
+    def _move(self, **changes: Any) -> None:
+        self._position = dataclasses.replace(self._position, **changes)
+
+
+def _least(*limits: int | None) -> int | None:
+    return min((limit for limit in limits if limit is not None), default=None)
