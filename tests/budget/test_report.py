@@ -170,13 +170,13 @@ def test_percentiles_stalls_and_changes_of_speed(report):
     assert figures["on_target"] == pytest.approx(1 - 4 / (figures["loops"] - 1))
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_a_log_saved_in_a_spreadsheet_gives_the_same_report(seed, report):
+def test_a_log_saved_in_a_spreadsheet_gives_the_same_report(report):
     simulate(**HEALTHY)
     clean = report()
     table = [line.split(",") for line in Path("run/loops.csv").read_text().splitlines()]
-    Path("run/loops.csv").write_bytes(as_a_spreadsheet_saves(table, random.Random(seed)))
-    assert report() == clean
+    for seed in range(6):
+        Path("run/loops.csv").write_bytes(as_a_spreadsheet_saves(table, random.Random(seed)))
+        assert report() == clean, seed
 
 
 def test_the_text_fits_80_columns_the_plot_is_drawn_and_tensorflow_is_not_imported():

@@ -129,3 +129,11 @@ def test_a_run_that_has_exported_nothing_so_far_does_not_take_a_users_file_for_i
     Path("run/model").write_bytes(MINE)
     with pytest.raises(UsageError, match="is not as this run wrote it"):
         job(20)
+
+
+def test_a_users_model_is_in_the_way_only_of_an_export_of_its_name():
+    put(root := Location.at("run"), "model.keras")
+    with pytest.raises(UsageError, match=r"model\.keras' is not as this run wrote it"):
+        job(10, device=type("Keras", (Exports,), {"name": "model.keras"}))
+    assert job(10).result.finished
+    assert (root / "model.keras").read() == MINE

@@ -7,17 +7,16 @@ NOW = "import time; print(time.monotonic())"
 START = "from budget.timing.program_start import program_start; print(program_start())"
 
 
-def times(script):
-    done = subprocess.run(["bash", "-c", script, sys.executable], capture_output=True, check=True)
-    return list(map(float, done.stdout.split()))
-
-
-def test_what_a_shell_did_before_it_became_our_program_is_not_charged():
-    shell_began, start = times(f'"$0" -c "{NOW}"; sleep 5; exec "$0" -c "{START}"')
-    assert start > shell_began
-
-
-def test_imports_that_wait_are_charged_with_or_without_such_a_shell():
-    for shell, first in [("", ""), ("sleep 0.1;", "import logging;")]:
-        began, start = times(f'{shell} exec "$0" -c "{first}{NOW}; time.sleep(1.5); {START}"')
-        assert start <= began
+def test_imports_that_wait_are_charged_and_what_a_shell_did_before_them_is_not():
+    waits = f"{NOW}; time.sleep(1.5); {START}"
+    scripts = [
+        f'"$0" -c "{NOW}"; sleep 5; exec "$0" -c "{START}"',
+        f'exec "$0" -c "{waits}"',
+        f'sleep 0.1; exec "$0" -c "import logging; {waits}"',
+    ]
+    shells = [
+        subprocess.Popen(["bash", "-c", script, sys.executable], stdout=subprocess.PIPE)
+        for script in scripts
+    ]
+    times = [map(float, shell.communicate()[0].split()) for shell in shells]
+    assert [start > began for began, start in times] == [True, False, False]
