@@ -85,7 +85,7 @@ finetune: .venv-finetune/.hub
 
 .venv-trackers/.dev: setup.py
 	$(PYTHON) -m venv .venv-trackers
-	.venv-trackers/bin/python $(PIP) -e . mlflow-skinny orbax-checkpoint pytest
+	.venv-trackers/bin/python $(PIP) -e . mlflow-skinny orbax-checkpoint pandas pytest
 	touch $@
 
 # Orbit ships inside tf-models-official, whose other dependencies it does not need.
