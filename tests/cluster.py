@@ -111,9 +111,8 @@ class Worker(Device):
 
     def meet(self, values=()):
         """Waits for the peer to finish the same call, and returns the peer's `values`."""
-        stack = traceback.walk_stack(None)
-        places = [f"{frame.f_code.co_filename}:{line}" for frame, line in stack]
-        site = self.calls[-1], [place for place in places if place.startswith(PACKAGE)]
+        stack = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
+        site = self.calls[-1], [place for place in stack if place[0].startswith(PACKAGE)]
         arrival = (self.clock.now() - self.head_start) / self.clock_speed
         message = self.link.exchange(self.index, (site, arrival, values))
         if message is None:

@@ -67,6 +67,8 @@ class Workers:
 
     def agree(self, topic: str, view: _View) -> _View:
         """Settles each field of a dataclass that has a rule, in one call of the runner."""
+        if self._least is None:
+            return view
         fields = dataclasses.fields(view)  # type: ignore[arg-type]
         rules = {field.name: field.metadata["rule"] for field in fields if field.metadata}
         found = self._settle(topic, *((rule, getattr(view, name)) for name, rule in rules.items()))

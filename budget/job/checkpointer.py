@@ -133,7 +133,7 @@ class Checkpointer:
         self._changes.take_stock()
         with job.calls.busy("checkpoint"):
             encoded = self._state(job.hooks.get_state(), self.store_parts())
-            write = self._snapshot() if behind else None
+            write = self._snapshot() if behind and job.calls.has("background_save") else None
         with job.writing(_SAVING):
             if write:
                 commit = functools.partial(self._commit, encoded.copy(), write, health.step_to_keep)
@@ -234,7 +234,8 @@ class Checkpointer:
         job = self._job
         own = job.calls.call("checkpoint", job.runner.worker_state)
         states = {**hooks, **({} if own is None else {RUNNER: own})}
-        others = self._gather(states) if job.workers.has_peers else {}
+        may_differ = job.workers.has_peers and job.workers.any("whether any has a state", states)
+        others = self._gather(states) if may_differ else {}
         state = {**job.state.as_stored(), **self._reporter.as_stored(), "parts": parts}
         return arrays.encode({**state, "hooks": states, "workers": others})
 

@@ -60,7 +60,8 @@ class Job:
         """Acts on the loop that is `done`, and returns the next. None once training is over.
 
         The time until the next call is that loop's. It may have fewer steps than were planned, and
-        should if the runner's `interrupt` is called meanwhile.
+        should if the runner's `interrupt` is called meanwhile. After None, call `finish` at once:
+        only the time for closing may be left.
         """
         if self._job.state.phase is Phase.NEW:
             raise UsageError("The job has not started: train inside its `with` block.")

@@ -112,14 +112,6 @@ class Position:
         """Two values of a metric can be compared only if this was the same for both."""
         return self.validation_changes + self.loss_changes * metric.lower().endswith("loss")
 
-    def with_epochs_of(self, length: int | None) -> Position:
-        """As many epochs are done, and the same share of the one in hand, if they change length."""
-        old, moved = self.steps_per_epoch, dataclasses.replace(self, steps_per_epoch=length)
-        if old is None or old == length:
-            return moved
-        done = (self.step - self.origin_step) % old * (length or 0) // old
-        return dataclasses.replace(moved, origin_step=self.step - done, origin_epoch=self.epoch)
-
 
 class RunState:
     """The one owner of the position. Each method that changes anything is named for an event.
@@ -264,8 +256,9 @@ class RunState:
             self._move(extended_total=total, extension_secs=added)
 
     def reached(self, end: Stop | None) -> None:
-        self.end = end
-        self._move(ended=end.name if end in _PASSING_ENDS else None)
+        self.end, ended = end, end.name if end in _PASSING_ENDS else None
+        if ended != self.position.ended:
+            self._move(ended=ended)
 
     def stopped(self, stop: Stop) -> None:
         self.phase, self.stop = Phase.CLOSING, stop
@@ -310,14 +303,18 @@ class RunState:
         self._move(in_epoch=False)
 
     def epoch_measured(self, length: int | None) -> None:
-        """Goes by the runner's epochs, which may not be those that the run began with."""
-        old = self.position.steps_per_epoch
-        self._position = self.position.with_epochs_of(length)
-        if old and length != old:
+        """If the length has changed, as many epochs are done, and the same share of this one."""
+        now, old = self.position, self.position.steps_per_epoch
+        if length == old:
+            return
+        self._move(steps_per_epoch=length)
+        if old:
+            done = (now.step - now.origin_step) % old * (length or 0) // old
+            self._move(origin_step=now.step - done, origin_epoch=now.epoch)
             new = f"{length:,}" if length else "of unknown length"
             self.deviated(
-                f"At step {self.position.step:,}, an epoch has changed: it was {old:,} steps, and "
-                f"is now {new}. The epochs done still count."
+                f"At step {now.step:,}, an epoch has changed: it was {old:,} steps, and is now "
+                f"{new}. The epochs done still count."
             )
 
     def data_restarted(self) -> None:

@@ -70,9 +70,12 @@ class Deadline:
 
     def _change(self, **limits: _Limit) -> None:
         with self._lock:
-            self._limits = changed = self._limits | limits
-            # Of two that are equal, the later one added wins.
-            self._first = min(reversed(changed.values()), key=lambda limit: limit.at)
+            self._limits = self._limits | limits
+
+    @property
+    def _first(self) -> _Limit:
+        """Of two that are equal, the later one added."""
+        return min(reversed(self._limits.values()), key=lambda limit: limit.at)
 
     def limit(self, at: float) -> None:
         """Adds a limit that a hook asks for. Only the earliest of these is kept."""

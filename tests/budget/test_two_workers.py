@@ -225,20 +225,25 @@ BUSY = {
 
 
 def each_moment():
-    """Yields the count of calls at each moment of a `BUSY` job, with `run/` ready for that job."""
+    """Yields the count of calls at each moment of a `BUSY` job, with `run/` ready for that job.
+
+    Then it checks that the next job finishes, once for each state that a folder is left in.
+    """
     agreed(skewed(**BUSY, max_steps=30))
     shutil.copytree("run", "begun")
-    [chief, _] = skewed(**BUSY)
+    [chief, _], resumed = skewed(**BUSY), []
     for moment in range(len(chief.device.calls)):
         shutil.rmtree("run")
         shutil.copytree("begun", "run")
         yield moment
-
-
-def assert_the_next_job_finishes():
-    pair = skewed(**BUSY)
-    result = agreed(pair)
-    assert (result.finished, result.step, pair[0].evaluated_at) == (True, 80, [30, 60, 80])
+        left = [column(f"run/{log}.csv", "step") for log in ("loops", "evals")]
+        left += [sorted(path for path in contents() if "tfevents" not in path)]
+        left += [summary()[name] for name in ("step", "saved_step", "stop_reason")]
+        if left not in resumed:
+            resumed.append(left)
+            pair = skewed(**BUSY)
+            result = agreed(pair)
+            assert (result.finished, result.step, pair[0].evaluated_at) == (True, 80, [30, 60, 80])
 
 
 @either_worker
@@ -249,7 +254,6 @@ def test_a_signal_to_one_worker_at_any_moment_stops_both_and_loses_nothing(who):
         statuses.append(agreed(pair).exit_status)
         # The loop that was being agreed on may still run.
         assert sum(call[0] == "train" for call in pair[0].device.calls[moment:]) <= 1
-        assert_the_next_job_finishes()
     # Only the very end of the job is too late for it.
     assert statuses == sorted(statuses, reverse=True)
     assert statuses.count(143) > 0.8 * len(statuses)
@@ -262,7 +266,6 @@ def test_a_kill_of_one_worker_at_any_moment_leaves_a_run_that_both_resume(who):
         victim, survivor = pair if who == "chief" else reversed(pair)
         assert isinstance(victim.error, Killed)
         assert isinstance(survivor.error, PeerKilled) or survivor.result.step == 80
-        assert_the_next_job_finishes()
 
 
 def random_worker(rng):

@@ -1,6 +1,9 @@
 """A binary with a made-up runner and a fault.
 
 python program.py FAULT [NAME=VALUE ...]
+
+With `signal=NUMBER`, it gets that signal as it begins to hang. Each moment of the time since then
+is added to the file `ticks`.
 """
 
 import multiprocessing
@@ -45,6 +48,8 @@ class RacingClock(Clock):
         """The watch calls this at each poll, and so moves time on."""
         if hung and not pauses - hung:
             self.secs += 0.1
+            with open("ticks", "a") as file:
+                print(self.secs, file=file)
         return super().awake()
 
 
@@ -52,8 +57,8 @@ hung, pauses = set(), set()
 
 
 def hang(*_):
+    os.kill(os.getpid(), number)
     hung.add(threading.current_thread())
-    print("hanging", flush=True)
     threading.Event().wait()
 
 
@@ -90,7 +95,8 @@ def terminate_a_fork(engine):
 
 if __name__ == "__main__":
     fault, *pairs = sys.argv[1:]
-    clock = RacingClock()
+    options = dict(pair.split("=") for pair in pairs)
+    number, clock = int(options.pop("signal", 0)), RacingClock()
     actions = {"hook": hang, "store": break_the_store, "fork": terminate_a_fork}
     engine = budget.Engine(
         Faulty(clock),
@@ -100,6 +106,6 @@ if __name__ == "__main__":
         model_dir="run",
         max_steps=50,
         steps_per_loop=10,
-        **dict(pair.split("=") for pair in pairs),
+        **options,
     )
     sys.exit(engine.run().exit_status)

@@ -32,7 +32,9 @@ class Sleeper(budget.Runner):
         pass
 
 options = {"time_budget": "1h", "max_steps": 10**9, "target_loop_secs": 0.05}
-sys.exit(budget.Engine(Sleeper(), model_dir="run", **options).run().exit_status)
+hook = budget.Hook()  # A save shows the job in the summary, well before the first heartbeat.
+hook.after_loop = lambda engine: engine.iter == 1 and engine.request_checkpoint()
+sys.exit(budget.Engine(Sleeper(), hooks=[hook], model_dir="run", **options).run().exit_status)
 """
 
 

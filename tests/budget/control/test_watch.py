@@ -17,9 +17,7 @@ PATIENCE_SECS = 300  # Only keeps a hang from holding up the tests.
 @pytest.fixture
 def start():
     def start(*arguments):
-        started.append(
-            subprocess.Popen([sys.executable, PROGRAM, *arguments], stdout=subprocess.PIPE)
-        )
+        started.append(subprocess.Popen([sys.executable, PROGRAM, *arguments]))
         return started[-1]
 
     started = []
@@ -28,28 +26,35 @@ def start():
         process.kill()
 
 
+def left_at():
+    """By the program's own clock, which stands at 0 until something hangs."""
+    return float(Path("ticks").read_text().split()[-1])
+
+
 @pytest.mark.parametrize(
     ("fault", "saved_step"), [("input", 25), ("hook", 25), ("step", 20), ("store", 20)]
 )
 def test_a_binary_leaves_at_its_deadline_and_the_next_job_goes_on(fault, saved_step, start):
-    process = start(fault, "time_budget=8", "checkpoint_every=20steps")
+    process = start(fault, "time_budget=3", "checkpoint_every=20steps")
     assert process.wait(PATIENCE_SECS) == 75
+    assert 2 < left_at() < 3
     run = simulate(max_steps=50)
     assert run.result.jobs[-1]["first_step"] == saved_step
     assert sum(column("run/loops.csv", "steps")) == 50
 
 
-@pytest.mark.parametrize(("fault", "saved_step"), [("input", 25), ("hook", 25), ("step", None)])
-def test_a_binary_leaves_soon_after_sigterm(fault, saved_step, start):
-    process = start(fault)
-    assert process.stdout.readline() == b"hanging\n"
-    process.terminate()
-    assert process.wait(PATIENCE_SECS) == 143
+@pytest.mark.parametrize(
+    ("fault", "secs", "saved_step"), [("input", 2, 25), ("hook", 5, 25), ("step", 5, None)]
+)
+def test_a_binary_leaves_soon_after_sigterm(fault, secs, saved_step, start):
+    assert start(fault, f"signal={signal.SIGTERM:d}").wait(PATIENCE_SECS) == 143
+    assert secs <= left_at() < secs + 1
     assert (summary()["saved_step"], summary()["stop_reason"]) == (saved_step, "preempted")
 
 
 def test_a_stall_in_the_store_ends_a_binary_that_cannot_even_say_so(start):
-    assert start("store", "stall_timeout=2").wait(PATIENCE_SECS) == 4
+    assert start("store", "stall_timeout=0.2").wait(PATIENCE_SECS) == 4
+    assert left_at() >= 2  # A save gets ten times as long as a loop.
 
 
 def test_a_job_that_was_frozen_for_longer_than_a_stall_goes_on(start):

@@ -212,3 +212,14 @@ def test_validation_data_that_is_drawn_anew_for_each_pass_is_no_change():
             return {"validation": Checksum(value, "Other validation data.", given)}
 
     assert all(simulate(device=Draws, eval_secs=5, max_steps=last).result.exact for last in (5, 9))
+
+
+def test_the_settings_are_read_after_a_first_evaluation_and_at_saves_but_not_at_each_evaluation():
+    class Counts(Device):
+        def settings(self):
+            read_at.append(self.step)
+            return {"validation": Checksum("a", "Other validation data.")}
+
+    read_at = []
+    simulate(device=Counts, eval_secs=1, eval_every="10steps", max_steps=50)
+    assert [step for step in read_at if step] == [10, 50]

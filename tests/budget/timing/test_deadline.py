@@ -1,10 +1,14 @@
 import datetime
 import random
 import re
+import sys
 
 import pytest
 
-from budget import Engine, Hook, UsageError
+from budget import Engine, Hook, ManualClock, UsageError
+from budget.stops import Stop
+from budget.timing.deadline import Deadline
+from budget.timing.reserve import Reserve
 from tests.simulation import Device, Simulation, column, rows, simulate
 
 WALL = 1_900_000_000
@@ -180,3 +184,22 @@ def test_a_limit_that_a_hook_sets_at_launch_also_puts_training_before_a_long_eva
 
     run = simulate(hooks=[Timer()], step_secs=1, eval_secs=60)
     assert (run.result.step, run.evaluated_at) == (10, [])
+
+
+def test_the_watch_sees_a_limit_either_before_or_after_a_move(monkeypatch):
+    """It looks between any two lines of the move, as another thread may."""
+    monkeypatch.setenv("SLURM_JOB_END_TIME", str(WALL + 100))
+    deadline, seen = Deadline(ManualClock(WALL), 0, Reserve(), 100, None), set()
+
+    def look(frame, event, argument):
+        seen.add((deadline.at, deadline.hard_at))
+        return look
+
+    before = sys.gettrace()
+    sys.settrace(look)
+    try:
+        moved = [deadline.move(-30), deadline.move(20)]
+    finally:
+        sys.settrace(before)
+    assert moved == [[Stop.TIME_BUDGET, Stop.DEADLINE]] * 2
+    assert seen == {(100, 100), (70, 70), (90, 90)}
