@@ -29,13 +29,13 @@ def in_new_process(call: str, **environment: str) -> subprocess.Popen:
 def engine(folder: str) -> None:
     """All that is not the device call itself, for each loop of half a second, with logs on."""
     import tpu
-    from tpu.backends.tensorflow.feed import Feed
+    from tpu.feed import Feed
     from tpu.tasks import digits
 
     calls, real = [], Feed.run
 
-    def timed(self, count):
-        began, ran = time.perf_counter(), real(self, count)
+    def timed(self, steps, count):
+        began, ran = time.perf_counter(), real(self, steps, count)
         calls.append((began, time.perf_counter()))
         return ran
 
@@ -56,7 +56,7 @@ def input_wait(folder: str) -> None:
 
     import tpu
     from benchmarks.works import WORKS
-    from tpu.backends.tensorflow.stopwatch import Stopwatch
+    from tpu.backends.tensorflow.device_loop import Stopwatch
 
     count, stopwatch, batches = 20_000, Stopwatch(), iter(tf.data.Dataset.from_tensors(0).repeat())
 

@@ -36,10 +36,10 @@ import tpu
 
 FLAGS = ["--steps_per_loop=50", "--checkpoint_every=100steps"]
 if os.environ.get("KERAS_BACKEND") == "jax":
-    VICTIMS, RUNNER, FORM = "benchmarks.jax_victims", "tpu.backends.jax.runner", "fused"
+    VICTIMS, RUNNER, FORM = "benchmarks.jax_victims", "tpu.backends.jax.backend", "fused"
     WORKS = {"layered": [], "plain": ["--eval_every=100steps"]}
 else:
-    VICTIMS, RUNNER, FORM = "benchmarks.victims", "tpu.backends.tensorflow.runner", "graph"
+    VICTIMS, RUNNER, FORM = "benchmarks.victims", "tpu.backends.tensorflow.backend", "graph"
     WORKS = {"dense": [], "rnn": ["--eval_every=100steps"], "gan": [], "files": []}
 STRIKES = [
     ("in a save", signal.SIGKILL),

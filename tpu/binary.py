@@ -90,12 +90,12 @@ def _train(make_task: Callable[[], Task], argv: Sequence[str], signals: Signals)
             clock, Inbox(clock, signals, deadline), deadline, lambda: None, options.stall_timeout
         )
         watched.enter_context(_watching_until_there_is_an_engine(watch, deadline))
-        choice.settle(setup.backend)
         with _out_of_the_collectors_sight():
-            quiet.import_keras()
+            with quiet.importing():
+                backend = choice.settle(setup.backend)
             from tpu import assembly
 
-            assembly.import_backend()
+            assembly.backend_named(backend)
 
         # Without a seed, a resumed job would shuffle differently, and each worker too.
         setup = dataclasses.replace(setup, seed=setup.seed or 0)
@@ -105,7 +105,7 @@ def _train(make_task: Callable[[], Task], argv: Sequence[str], signals: Signals)
                 return signals.poll()
 
         with watch.watched(Call()):
-            chosen = assembly.set_up(setup, clock, until=deadline.cutoff(), cancelled=cancelled)
+            chosen = assembly.set_up(backend, setup, clock, deadline.cutoff(), cancelled)
         if chosen is None:
             return (signals.poll() or Stop.INTERRUPTED).status
         logger.info("Building the model and its data.")
@@ -113,7 +113,8 @@ def _train(make_task: Callable[[], Task], argv: Sequence[str], signals: Signals)
             task = make_task()
         if not isinstance(task, Task):
             raise UsageError(f"make_task: expected it to return a tpu.Task, got {shown(task)}.")
-        assembly.set_up_late(task, setup)
+        if task.backend == "jax" != backend:  # It was not told, and learns it only from the task.
+            assembly.backend_named("jax").set_up(setup)
         host = Host(
             signals=signals,
             started_at=started_at,

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -36,6 +34,3 @@ class JaxModel:
         for name, step in (("train_step", self.train_step), ("eval_step", self.eval_step or id)):
             if not callable(step):
                 raise UsageError(f"JaxModel {name}: expected a function, got {shown(step)}.")
-        # The input is read with Keras's helpers, and Keras would bring TensorFlow along.
-        if "keras" not in sys.modules:
-            os.environ.setdefault("KERAS_BACKEND", "jax")

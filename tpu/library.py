@@ -106,9 +106,9 @@ def connect(
     clock = Clock()
     setup = SetupOptions.from_keywords({"strategy": strategy, **options})
     with log.shown_in_library(True):
-        choice.settle(setup.backend)
+        backend = choice.settle(setup.backend)
         from tpu import assembly
 
         return assembly.set_up(
-            setup, clock, clock.now() + parse_duration(timeout), bool, credentials
+            backend, setup, clock, clock.now() + parse_duration(timeout), bool, credentials
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -86,28 +87,14 @@ class Task:
     validation_split: float | None = None
 
     def __post_init__(self) -> None:
-        import keras
-
+        kinds: dict[str, type] = {"hooks": Hook, "stages": Stage}
         if isinstance(self.model, JaxModel):
             self._refuse_what_needs_keras()
-        elif self.backend not in BACKENDS:
-            raise UsageError(
-                f"Expected Keras on TensorFlow or JAX, got {self.backend}. "
-                "Set KERAS_BACKEND=tensorflow or KERAS_BACKEND=jax."
-            )
-        elif not isinstance(self.model, keras.Model):
-            raise UsageError(
-                f"model: expected a keras.Model or a tpu.JaxModel, got {type(self.model).__name__}."
-            )
-        elif not self.model.compiled:
-            raise UsageError("The model is not compiled: call model.compile(...) first.")
+        else:
+            kinds["callbacks"] = self._keras().callbacks.Callback
         if self.steps_per_epoch is not None:
             require_count("steps_per_epoch", self.steps_per_epoch)
-        for name, kind in [
-            ("callbacks", keras.callbacks.Callback),
-            ("hooks", Hook),
-            ("stages", Stage),
-        ]:
+        for name, kind in kinds.items():
             given = getattr(self, name) or ()
             items = tuple(given) if isinstance(given, Sequence) else (given,)
             for item in items:
@@ -117,9 +104,23 @@ class Task:
 
     @property
     def backend(self) -> str:
-        import keras
+        return "jax" if isinstance(self.model, JaxModel) else self._keras().backend.backend()
 
-        return "jax" if isinstance(self.model, JaxModel) else keras.backend.backend()
+    def _keras(self) -> Any:
+        """Whoever has made a Keras model has imported it."""
+        keras = sys.modules.get("keras")
+        if not (keras and isinstance(self.model, keras.Model)):
+            raise UsageError(
+                f"model: expected a keras.Model or a tpu.JaxModel, got {type(self.model).__name__}."
+            )
+        if (backend := keras.backend.backend()) not in BACKENDS:
+            raise UsageError(
+                f"Expected Keras on TensorFlow or JAX, got {backend}. "
+                "Set KERAS_BACKEND=tensorflow or KERAS_BACKEND=jax."
+            )
+        if not self.model.compiled:
+            raise UsageError("The model is not compiled: call model.compile(...) first.")
+        return keras
 
     def _refuse_what_needs_keras(self) -> None:
         if self.callbacks:

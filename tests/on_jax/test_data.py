@@ -12,7 +12,7 @@ import pytest
 import budget
 from tests.on_jax.helpers import fit, make_tape, seen_by
 from tests.simulation import column, summary
-from tpu.backends.jax.batches import Ahead
+from tpu.backends.jax.input import Ahead
 from tpu.data import arrays
 
 NUMBERS = np.arange(22)
@@ -162,11 +162,11 @@ def test_input_that_hangs_does_not_hold_up_a_stop(epochs):
             yield from (np.full(4, number) for number in range(5))
             released.wait()
 
-    def head(ahead, stop):
+    def head(ahead):
         if len(taken) == 5 and not has_hung.is_set():
             has_hung.set()
             signal.raise_signal(signal.SIGTERM)
-        return real_head(ahead, stop)
+        return real_head(ahead)
 
     def take(ahead, most):
         taken.append(real_take(ahead, 1))

@@ -11,12 +11,12 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 import budget
 import tpu
 from tests.on_jax.helpers import X, Y, assert_close, fit, make_model, make_plain
-from tpu.backends.jax import batches, readers
+from tpu.backends.jax.backend import JaxBackend
+from tpu.backends.jax.call import Call, looked_up
 from tpu.backends.jax.devices import Devices
 from tpu.backends.jax.executor import Traces
-from tpu.backends.jax.feed import Feed
-from tpu.backends.jax.keras_trainee import KerasTrainee
-from tpu.backends.jax.program import Program, looked_up
+from tpu.backends.jax.input import block_length
+from tpu.options import FitOptions
 from tpu.tasks import digits, text
 
 # The last batch has 3 examples, which four devices cannot share.
@@ -93,19 +93,19 @@ def test_devices_that_cannot_be_had_are_refused(options, message):
 )
 def test_both_tasks_lower_for_a_tpu(make_task, chips):
     task = make_task()
-    feed = Feed(readers.inputs_of(task), task.steps_per_epoch, Devices())
-    batch, trainee = feed.head(threading.Event()), KerasTrainee(task, None, "none")
-    feed.close()
-    entries = trainee.build(jax.eval_shape(looked_up, batch, feed.arrays))
+    backend = JaxBackend(task, FitOptions(), budget.ManualClock())
+    source, trainee = backend.source(0), backend.trainee
+    batch = source.example
+    entries = trainee.build(jax.eval_shape(looked_up, batch, source.arrays))
     devices = Devices(AbstractMesh((chips,), ("batch",), (AxisType.Auto,)))
     leaves = [
         jax.ShapeDtypeStruct(one.shape, one.dtype, sharding=devices.replicated)
         for one in trainee.read()
     ]
-    traced = Traces(trainee.train_step, entries, False, feed.arrays).of(leaves, batch)
-    length = batches.block_length(batch)
-    program = Program(
-        traced, leaves, batch, feed.arrays, length, devices, donates=True, platform="tpu"
+    traced = Traces(trainee.train_step, entries, False, source.arrays).of(leaves, batch)
+    length = block_length(batch)
+    program = Call(
+        traced, leaves, batch, source.arrays, length, devices, donates=True, platform="tpu"
     )
     exported = jax.export.export(program.function, platforms=["tpu"])(*program.arguments)
     module = exported.mlir_module()

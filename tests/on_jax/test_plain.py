@@ -15,7 +15,7 @@ from tests.on_jax.helpers import X, Y, assert_identical, batches, fit, loss_of, 
 from tests.processes import ROOT, run
 from tests.simulation import At, column, summary
 from tpu import library
-from tpu.backends.jax.program import Program
+from tpu.backends.jax.call import Call
 
 
 def test_it_gives_what_a_python_loop_gives_and_leaves_the_first_state_valid():
@@ -149,7 +149,7 @@ def test_bad_input_gets_one_message(model, options, message):
 @pytest.fixture
 def costs(monkeypatch):
     """Puts `tpu.fit` on a manual clock, which each call, each step and each compile moves on."""
-    clock, call, compile_ = budget.ManualClock(), Program.__call__, Program.compile
+    clock, call, compile_ = budget.ManualClock(), Call.__call__, Call.compile
     costs = {"call": 0.0, "step": 0.0, "step in a loop": 0.0, "compile": 0.0, "counts": []}
 
     def timed(program, leaves, tally, block, count):
@@ -158,9 +158,9 @@ def costs(monkeypatch):
         costs["counts"].append(count)
         return call(program, leaves, tally, block, count)
 
-    monkeypatch.setattr(Program, "__call__", timed)
+    monkeypatch.setattr(Call, "__call__", timed)
     monkeypatch.setattr(
-        Program, "compile", lambda p: (clock.advance(costs["compile"]), compile_(p))
+        Call, "compile", lambda p: (clock.advance(costs["compile"]), compile_(p))
     )
     monkeypatch.setattr(library, "Clock", lambda: clock)
     return costs
@@ -172,7 +172,7 @@ def costs(monkeypatch):
         ({"call": 1e-3, "step": 1e-4, "step in a loop": 1e-4}, "fused"),
         ({"call": 1e-3, "step": 1e-4, "step in a loop": 4e-3}, "xla"),
         ({"call": 1e-3, "step": 1e-2, "step in a loop": 1e-2}, "xla"),
-        ({"call": 1e-3, "step": 1e-4, "step in a loop": 1e-4, "compile": 1.0}, "xla"),
+        ({"call": 1e-3, "step": 1e-4, "step in a loop": 1e-4, "compile": 9.0}, "xla"),
     ],
     ids=["calls cost most", "a loop is slower", "steps are long", "compiling costs more"],
 )
@@ -181,14 +181,14 @@ def test_auto_takes_the_faster_form_where_a_trial_pays_and_the_trial_leaves_no_t
 ):
     costs.update(given)
     tried, named = make_plain(), make_plain()
-    assert fit(tried, max_steps=30).loop_form == form
+    assert fit(tried, max_steps=9000, stop_when=budget.MaxIteration(30)).loop_form == form
     fit(named, max_steps=30, loop_form=form, model_dir="named")
     assert_identical(tried, named)
 
 
 def test_auto_is_not_misled_by_a_few_moments_in_which_the_machine_is_faster(costs, monkeypatch):
     costs.update({"call": 1e-4, "step in a loop": 1e-3})
-    call, loops = Program.__call__, []
+    call, loops = Call.__call__, []
 
     def unevenly(program, *arguments):
         if program.length > 1:
@@ -197,8 +197,8 @@ def test_auto_is_not_misled_by_a_few_moments_in_which_the_machine_is_faster(cost
         costs["step"] = 5e-4 if is_lucky else 1.2e-3
         return call(program, *arguments)
 
-    monkeypatch.setattr(Program, "__call__", unevenly)
-    assert fit(make_plain(), max_steps=30).loop_form == "fused"
+    monkeypatch.setattr(Call, "__call__", unevenly)
+    assert fit(make_plain(), stop_when=budget.MaxIteration(30)).loop_form == "fused"
 
 
 def test_a_shape_that_is_new_just_before_the_deadline_is_left_to_the_next_job(costs):

@@ -9,6 +9,10 @@ import tensorflow as tf
 
 import budget
 import tpu
+from budget.timing.clock import Clock
+from tpu.backends.tensorflow.backend import TensorFlowBackend
+from tpu.options import FitOptions
+from tpu.runner import TaskRunner
 
 X = np.random.default_rng(0).normal(size=(156, 6)).astype("float32")
 Y = (X[:, 0] * X[:, 1] > 0).astype("int32")
@@ -98,3 +102,8 @@ class Cuts(budget.Trigger):
 
     def next_step(self, now):
         return next((step for step in self.steps if step > now.step), None)
+
+
+def runner_for(task, form="graph", clock=None):
+    options, clock = FitOptions.from_keywords({"loop_form": form}), clock or Clock()
+    return TaskRunner(task, TensorFlowBackend(task, options, clock), options, clock)

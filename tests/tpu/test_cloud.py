@@ -14,7 +14,7 @@ from tests.simulation import At, summary
 from tests.tpu.helpers import fit, make_model, mirrored
 from tpu import cloud
 from tpu.backends.tensorflow import strategy
-from tpu.backends.tensorflow.feed import Feed
+from tpu.feed import Feed
 
 pytest.importorskip("cloud_tpu_client")
 READY = {"state": "READY", "health": "HEALTHY", "acceleratorType": "v4-8", "networkEndpoints": []}
@@ -172,11 +172,11 @@ def test_an_unavailable_device_is_a_preemption_if_the_api_says_so(
 ):
     real = Feed.run
 
-    def breaks(self, count):
+    def breaks(self, steps, count):
         if self.batches >= 20:
             api.answers = [{"state": "PREEMPTED"} if lost else READY]
             raise tf.errors.UnavailableError(None, None, "Socket closed")
-        return real(self, count)
+        return real(self, steps, count)
 
     monkeypatch.setattr(Feed, "run", breaks)
     if lost:

@@ -13,7 +13,7 @@ from tests.processes import run
 from tests.simulation import summary
 from tests.tpu.helpers import fit, make_model
 from tpu.backends import gpus
-from tpu.backends.tensorflow import gpu
+from tpu.backends.tensorflow import strategy
 
 pytestmark = pytest.mark.skipif(gpus.are_offered(), reason="this machine has a real one")
 
@@ -49,8 +49,8 @@ def test_strategy_gpu_never_falls_back_to_the_cpu():
 
 @pytest.mark.parametrize("is_deterministic", [False, True])
 def test_a_run_on_a_gpu_is_exact_only_with_deterministic_kernels(is_deterministic, monkeypatch):
-    monkeypatch.setattr(gpu, "count", lambda: 1)
-    monkeypatch.setattr(gpu, "tensorflow_keeps_order", lambda: is_deterministic)
+    monkeypatch.setattr(strategy, "_gpu_count", lambda: 1)
+    monkeypatch.setattr(strategy, "tensorflow_keeps_order", lambda: is_deterministic)
     assert fit(make_model(), max_steps=1, loop_form="graph").exact == is_deterministic
 
 

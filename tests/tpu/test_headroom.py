@@ -27,9 +27,8 @@ def test_a_copy_may_take_half_of_what_is_free_to_this_job(limit, gibs):
     for name, text in {"proc/meminfo": f"MemAvailable:  {64 << 20} kB\n", **GROUPS[limit]}.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(str(text))
-    assert headroom.has_room_for(gibs * GIB, Path())
-    assert not headroom.has_room_for(gibs * GIB + 1, Path())
+    assert headroom.room(Path()) == gibs * GIB
 
 
 def test_where_nothing_is_known_only_a_small_state_is_copied():
-    assert [headroom.has_room_for(size, Path()) for size in (1 << 20, GIB)] == [True, False]
+    assert 1 << 20 < headroom.room(Path()) < GIB

@@ -353,7 +353,7 @@ def test_a_model_that_keras_cannot_save_leaves_its_weights(caplog):
 
 @pytest.mark.parametrize("distributed", [False, True])
 def test_a_snapshot_that_is_written_late_holds_its_own_step(distributed, monkeypatch):
-    trained_on, write, written = threading.Event(), bundle.write_values, []
+    trained_on, write, written = threading.Event(), bundle.write, []
 
     def late(*arguments):
         assert trained_on.wait(600)
@@ -366,7 +366,7 @@ def test_a_snapshot_that_is_written_late_holds_its_own_step(distributed, monkeyp
         options = {"max_steps": 50, "checkpoint_every": "30steps", "loop_form": "graph"}
         return fit(model, make_data(shuffle=True), hooks=hooks, **options), model
 
-    monkeypatch.setattr(bundle, "write_values", late)
+    monkeypatch.setattr(bundle, "write", late)
     _, unbroken = one_job(At(45, lambda _: trained_on.set()))
     behind, closing = sorted(Path("run/checkpoints").iterdir())
     tf.io.gfile.rmtree(str(closing))

@@ -1,42 +1,68 @@
-"""Which back end a process uses, and which one a checkpoint is of. It imports neither."""
+"""Which back end a process uses, and the settings that come before its model."""
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import importlib.util
 import os
+import random
 import sys
-from collections.abc import Mapping
-from typing import Any
 
 from budget.errors import UsageError, extra
 
 _VARIABLE = "KERAS_BACKEND"
 
+_seed: int | None = None
 
-def settle(name: str | None) -> None:
-    """Makes Keras load this back end. With None, that is its own setting, or the one installed."""
+
+def settle(name: str | None) -> str:
+    """Imports Keras on this back end, or on its own if that is None, and returns the back end.
+
+    Where Keras cannot be imported it is JAX, which may train a `JaxModel`.
+    """
     if keras := sys.modules.get("keras"):
         if name not in (None, loaded := keras.backend.backend()):
             raise UsageError(
                 f"backend={name} comes too late: Keras is imported already, on {loaded}. "
                 f"Set {_VARIABLE}={name} in the environment."
             )
-        return
-    name = name or os.environ.get(_VARIABLE)
-    if not (name or importlib.util.find_spec("tensorflow")):
-        name = "jax"
-    if name == "jax" and not importlib.util.find_spec("jax"):
+        return loaded
+    wanted = name or os.environ.get(_VARIABLE) or (None if _is_installed("tensorflow") else "jax")
+    if wanted == "jax" and not _is_installed("jax"):
         raise UsageError(f"JAX is not installed. Install {extra('jax')}")
-    if name:
-        os.environ[_VARIABLE] = name
+    if wanted:
+        os.environ[_VARIABLE] = wanted
+    try:
+        return importlib.import_module("keras").backend.backend()
+    except ImportError:
+        if name == "tensorflow" or not _is_installed("jax"):
+            raise
+        return "jax"
 
 
-def require_own(folder: str, notes: Mapping[str, Any], name: str) -> None:
-    """The back ends draw other random numbers and order other data, so no run can span both."""
-    if (writer := notes.get("backend", "tensorflow")) != name:
-        raise UsageError(
-            f"The checkpoint {folder!r} is of a run on {writer}, and this job is on {name}. "
-            f"Nothing was changed. Go on with {_VARIABLE}={writer}. Or, to carry the weights over, "
-            "let that run finish, call model.load_weights() on its model.keras, and train in a "
-            "new model_dir."
-        )
+def set_defaults(precision: str | None, seed: int | None) -> None:
+    global _seed
+    if sys.modules.get("keras"):
+        from tpu.keras import defaults
+
+        defaults.apply(precision, seed)
+    elif seed is not None:
+        _seed = seed
+        random.seed(seed)
+        importlib.import_module("numpy").random.seed(seed)
+
+
+def seed() -> int | None:
+    """The one that the process was last given, by the user's code or by `set_defaults`."""
+    if not sys.modules.get("keras"):
+        return _seed
+    from tpu.keras import internals
+
+    return _seed if (of_keras := internals.global_seed()) is None else of_keras
+
+
+def _is_installed(name: str) -> bool:
+    with contextlib.suppress(ImportError):
+        return bool(importlib.util.find_spec(name))
+    return False

@@ -1,1 +1,1 @@
-"""Input that needs no framework: arrays, a `PyDataset` and iterables, and their order."""
+"""Every kind of input, for any back end and any kind of model. It needs no Keras."""

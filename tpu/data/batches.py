@@ -1,13 +1,13 @@
-"""What becomes of a batch on its way to a Keras model: `model.fit`'s rules."""
+"""What becomes of a batch on its way to a model: a nest of NumPy arrays."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import threading
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-import keras
 import numpy as np
 
 from budget.errors import UsageError
@@ -16,72 +16,38 @@ from tpu.data.sparse import SparseRows
 _SCALARS = (str, bytes, int, float, np.generic)
 
 
-class _Absent(NamedTuple):
-    """Stands for an optional input that is None. No tree has a leaf here."""
-
-
-def with_nones(batch: Any) -> Any:
-    """The batch as the step is to get it."""
-    if isinstance(batch, _Absent):
-        return None
-    if type(batch) is dict:
-        return {key: with_nones(part) for key, part in batch.items()}
-    return (
-        getattr(batch, "_make", tuple)(map(with_nones, batch))
-        if isinstance(batch, tuple)
-        else batch
-    )
-
-
-class Rules:
-    """Takes `(x[, y[, weights]])` as `model.fit` does. Another kind of model has a subclass.
+class Rules(abc.ABC):
+    """How a kind of model takes its batches.
 
     Attributes:
+        preprocess: What the model's own `fit` would do to each batch, if anything.
+        class_weight: Adds sample weights to a training batch, if that was asked for.
         turn: For the loaders of the job that these rules were made for. See `OwnGenerators`.
     """
+
+    preprocess: Callable[[Any], Any] | None = None
+    class_weight: Callable[[Any], Any] | None = None
 
     def __init__(self) -> None:
         self.turn = threading.Lock()
 
+    @abc.abstractmethod
     def batch(self, name: str, data: Any) -> Any:
         """The same nest with NumPy arrays in it. None is copied."""
-        return self.map(np.asarray, self.examples(name, data))
 
+    @abc.abstractmethod
     def examples(self, name: str, data: Any) -> Any:
         """The same for arrays that are yet to be cut into batches."""
-        parts = list(data) if isinstance(data, tuple | list) else [data]
-        if not 1 <= len(parts) <= 3:
-            raise UsageError(
-                f"{name}: expected (x,), (x, y) or (x, y, weights), got {len(parts)} parts."
-            )
-        while len(parts) > 1 and parts[-1] is None:
-            parts.pop()
-        x, y, weights = (*(_nest(name, part) for part in parts), None, None)[:3]
-        if isinstance(weights, np.ndarray) and keras.tree.is_nested(y):
-            weights = self.map(lambda _: weights, y)
-        return keras.utils.pack_x_y_sample_weight(x, y, weights)
+
+    @abc.abstractmethod
+    def map(self, function: Callable[[Any], Any], nest: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def leaves(self, nest: Any) -> list[Any]: ...
 
     def cast(self, examples: np.ndarray) -> np.ndarray:
-        is_float = examples.dtype.kind == "f"
-        return examples.astype(keras.config.floatx(), copy=False) if is_float else examples
-
-    def map(self, function: Callable[[Any], Any], nest: Any) -> Any:
-        return keras.tree.map_structure(function, nest)
-
-    def leaves(self, nest: Any) -> list[Any]:
-        return keras.tree.flatten(nest)
-
-
-def _nest(name: str, part: Any) -> Any:
-    if part is None or isinstance(part, _Absent):
-        return _Absent()
-    if isinstance(part, Mapping) and not hasattr(part, "shape"):
-        return {key: _nest(name, value) for key, value in part.items()}
-    if isinstance(part, tuple | list) and not lists_examples(part):
-        return getattr(part, "_make", tuple)(_nest(name, value) for value in part)
-    array = with_rows(name, part)
-    is_series = hasattr(part, "iloc") and array.ndim == 1 and not holds_text(array)
-    return array[:, None] if is_series else array  # `model.fit` takes a Series for a column.
+        """Rows that are taken from arrays, in the type that the model wants."""
+        return examples
 
 
 def lists_examples(part: Any) -> bool:

@@ -46,38 +46,6 @@ def of_examples(arrays: Sequence[np.ndarray]) -> int:
     return sum(one * one for one in sums)
 
 
-class PassSums:
-    """Adds up the numbers of a validation set's batches, as the evaluations read them."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self._total = self._pass = 0
-        self._whole: list[int] = []
-
-    @property
-    def wants_more(self) -> bool:
-        """A second pass shows whether the set is the same in each."""
-        return len(self._whole) < 2
-
-    def begin(self) -> int:
-        """Returns the number of this pass. A thread may still be reading for an earlier one."""
-        self._total, self._pass = 0, self._pass + 1
-        return self._pass
-
-    def add(self, number: int, of_pass: int | None = None) -> None:
-        if of_pass in (None, self._pass):
-            self._total = (self._total + int(number)) % (1 << 64)
-
-    def end(self) -> None:
-        self._whole = [*self._whole, self._total][:2]
-
-    def setting(self) -> dict[str, Checksum]:
-        value = f"{self._whole[0]:x}" if self._whole else None
-        if len(set(self._whole)) > 1:
-            return of_validation(self.name, "any", given="it differs from pass to pass")
-        return of_validation(self.name, value)
-
-
 def of_validation(name: str, value: str | None, given: str = "") -> dict[str, Checksum]:
     change = f"The data of {name} has changed, so earlier scores are not compared with new ones."
     return {name: Checksum(value, change, given)}

@@ -5,22 +5,20 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
-
-import keras
 
 from budget.errors import UsageError, require_count
 from tpu.data import checksums
 from tpu.data.arrays import Arrays
 from tpu.data.batches import Rules
-from tpu.data.class_weights import ClassWeights
 from tpu.data.iterables import Iterated, Listed
+from tpu.data.order import Order
 from tpu.data.py_dataset import PyDatasetReader
 from tpu.task import Task
 
 BATCH_SIZE = 32
-READERS = (Arrays, PyDatasetReader, Listed, Iterated)
 _KINDS = (
     "arrays as a tuple (x, y), a batched tf.data.Dataset, a keras.utils.PyDataset, or an "
     "iterable of batches"
@@ -29,28 +27,24 @@ _KINDS = (
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    """A task's data. Each part is one of `READERS`, or else the back end's own, as it was given.
+    """A task's data. Each part is a `Reader`, or a dataset or function as it was given.
 
     Attributes:
         validation: The sets by name. A single one has the name "".
-        preprocess: What the model's own `fit` would do to each batch, if anything.
     """
 
     train: Any
     validation: Mapping[str, Any]
     shuffle: bool
-    class_weight: ClassWeights | None
-    preprocess: Callable[..., Any] | None
     rules: Rules
 
     @classmethod
-    def of(cls, task: Task, native: type, rules: Rules) -> Inputs:
-        """`native` is the back end's own type of dataset."""
+    def of(cls, task: Task, rules: Rules) -> Inputs:
         size = BATCH_SIZE if task.batch_size is None else task.batch_size
         require_count("batch_size", size)
-        train = _train(task, native, int(size), rules)
+        train = _train(task, int(size), rules)
         validation = {
-            name: _validation(label(name), data, native, int(size), rules)
+            name: _validation(label(name), data, int(size), rules)
             for name, data in _named(task.validation).items()
         }
         if task.validation_split:
@@ -58,21 +52,11 @@ class Inputs:
         has_arrays = any(isinstance(one, Arrays) for one in (train, *validation.values()))
         if task.batch_size is not None and not has_arrays:
             raise _not_for("batch_size", "arrays", task, "which comes in batches already")
-        # keras-hub's tasks have both, and do this in their own `fit`.
-        preprocesses = getattr(task.model, "preprocessor", True) is not None
-        preprocess = getattr(task.model, "preprocess_samples", None) if preprocesses else None
-        given = task.class_weight
-        class_weight = None if given is None else ClassWeights.read(given, task.model)
-        return cls(train, validation, _shuffles(task, train), class_weight, preprocess, rules)
+        return cls(train, validation, _shuffles(task, train), rules)
 
-    def for_validation(self, batch: Any) -> Any:
-        if self.preprocess is None:
-            return batch
-        return self.preprocess(*keras.utils.unpack_x_y_sample_weight(batch))
-
-    def for_training(self, batch: Any) -> Any:
-        batch = self.for_validation(batch)
-        return self.class_weight.added_to(batch) if self.class_weight else batch
+    def order(self, seed: int | None, agree: Callable[[Sequence[float]], Sequence[float]]) -> Order:
+        """That of the training data."""
+        return Order.shuffled(seed, agree) if self.shuffle else Order()
 
     def close(self) -> None:
         """Tells each `PyDataset` that its last epoch has ended."""
@@ -86,7 +70,7 @@ class Inputs:
         is_counted = isinstance(self.train, PyDatasetReader | Listed)
         found: dict[str, Any] = {
             "shuffle": self.shuffle,
-            "class_weight": str(self.class_weight or "not set"),
+            "class_weight": str(self.rules.class_weight or "not set"),
             "the number of examples": arrays and arrays.examples,
             "the number of batches": self.train.length if is_counted else None,
         }
@@ -100,6 +84,19 @@ class Inputs:
         return found
 
 
+def is_a_function(data: Any) -> bool:
+    return callable(data) and not isinstance(data, Iterable)
+
+
+def is_a_dataset(data: Any) -> bool:
+    """Nothing can be one unless the user has imported TensorFlow."""
+    return bool((tf := sys.modules.get("tensorflow")) and isinstance(data, tf.data.Dataset))
+
+
+def _is_a_py_dataset(data: Any) -> bool:
+    return bool((keras := sys.modules.get("keras")) and isinstance(data, keras.utils.PyDataset))
+
+
 def label(name: str) -> str:
     """What messages call a validation set."""
     return f"validation[{name!r}]" if name else "validation"
@@ -109,29 +106,29 @@ def empty_dataset(name: str) -> UsageError:
     return UsageError(f"{name}: the dataset is empty; expected at least one batch.")
 
 
-def _train(task: Task, native: type, batch_size: int, rules: Rules) -> Any:
+def _train(task: Task, batch_size: int, rules: Rules) -> Any:
     data = task.train
     if inspect.isgeneratorfunction(data):
         raise UsageError("train: expected a generator, got the function that makes it. Call it.")
-    if callable(data) and not isinstance(data, Iterable):
+    if is_a_function(data):
         return data
-    if isinstance(data, keras.utils.PyDataset):
+    if _is_a_py_dataset(data):
         return PyDatasetReader("train", data, rules, task.steps_per_epoch)
-    return _reader("train", data, native, batch_size, rules)
+    return _reader("train", data, batch_size, rules)
 
 
-def _validation(name: str, data: Any, native: type, batch_size: int, rules: Rules) -> Any:
-    if isinstance(data, keras.utils.PyDataset):
+def _validation(name: str, data: Any, batch_size: int, rules: Rules) -> Any:
+    if _is_a_py_dataset(data):
         if data.num_batches is None:
             raise UsageError(f"{name}: expected a finite dataset, got an endless one.")
         return PyDatasetReader(name, data, rules)
     if isinstance(data, Iterator):
         return Listed.keeping(name, data, rules)
-    return _reader(name, data, native, batch_size, rules)
+    return _reader(name, data, batch_size, rules)
 
 
-def _reader(name: str, data: Any, native: type, batch_size: int, rules: Rules) -> Any:
-    if isinstance(data, native):
+def _reader(name: str, data: Any, batch_size: int, rules: Rules) -> Any:
+    if is_a_dataset(data):
         return data
     if isinstance(data, tuple):
         return Arrays(name, rules.examples(name, data), batch_size, rules)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
+import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -31,8 +31,7 @@ class Listed:
         """All that an iterator gives."""
         kept, size = [], 0
         for batch in iterator:
-            # A copy, since a generator may fill the same buffer again.
-            kept.append(rules.map(lambda one: one.copy(), rules.batch(name, batch)))
+            kept.append(_copy(rules, name, batch))
             size += sum(array.nbytes for array in rules.leaves(kept[-1]))
             if size > _MAX_KEPT_BYTES or len(kept) > _MAX_KEPT_BATCHES:
                 raise UsageError(
@@ -59,14 +58,18 @@ class FromStep:
 
     length = None
 
-    def __init__(self, name: str, function: Callable[[int], Iterable[Any]], rules: Rules) -> None:
-        self._name, self._function, self.rules = name, function, rules
+    def __init__(self, function: Callable[[int], Any], rules: Rules) -> None:
+        self._function, self.rules = function, rules
 
     def peek(self) -> list[Any]:
         return list(itertools.islice(self.read(Order(), 0, 0), 2))
 
     def read(self, order: Order, epoch: int, first: int) -> Iterator[Any]:
-        return (self.rules.batch(self._name, batch) for batch in self._function(first))
+        batches = self._function(first)
+        if not isinstance(batches, Iterable):
+            raise UsageError(f"train: expected it to return batches, got {type(batches).__name__}.")
+        batches = getattr(batches, "as_numpy_iterator", batches.__iter__)()
+        return (_copy(self.rules, "train", batch) for batch in batches)
 
 
 class Iterated:
@@ -85,43 +88,62 @@ class Iterated:
     def __init__(self, name: str, iterable: Iterable[Any], rules: Rules) -> None:
         self._name, self._iterable, self.rules = name, iterable, rules
         self.generators = OwnGenerators(rules.turn, repeats=name != "train")
-        self._begun: Iterator[Any] | None = None
-        self.bookmark: Any = None
+        self.bookmark: bytes | None = None
         self.may_hold_records = not type(iterable).__module__.startswith("grain.")
+        self._first: list[Any] = []
+        self._begun: Iterator[tuple[Any, bytes | None]] | None = None
 
     def peek(self) -> list[Any]:
         """The first epoch goes on from here: to open another might draw another order."""
-        rest = self.read(Order(), 0, 0)
-        first = list(itertools.islice(rest, 2))
-        self._begun = itertools.chain(first, rest)
-        return first
+        if not self._first:
+            rest = self._open()
+            first = list(itertools.islice(rest, 2))
+            self._begun = itertools.chain(first, rest)
+            self._first = [batch for batch, _ in first]
+            self.bookmark = first[-1][1] if first else None
+        return self._first
 
     def read(self, order: Order, epoch: int, first: int) -> Iterator[Any]:
         begun, self._begun = self._begun, None
-        return begun or self.generators.lent_to(self._copies(lambda: iter(self._iterable)))
+        for batch, bookmark in begun or self._open():
+            self.bookmark = bookmark
+            yield batch
 
     def begin_from(self, states: States) -> None:
         """Gives the first pass the random generators that it had in the run's first job."""
-        is_used_up = self._begun and isinstance(self._iterable, Iterator)
-        if not is_used_up and self.generators.set_state(states):
-            self._begun = None
+        if not isinstance(self._iterable, Iterator) and self.generators.set_state(states):
+            self._first = []
+            self.peek()
 
-    def go_to(self, bookmark: Any) -> bool:
-        """Makes the next `read` go on from there, if the iterator still takes a state."""
-        iterator: Any = iter(self._iterable)
-        if can := hasattr(iterator, "set_state"):
-            iterator.set_state(bookmark)
-        self._begun = self.generators.lent_to(self._copies(lambda: iterator))
-        return can
+    def go_to(self, bookmark: bytes) -> None:
+        """Makes the next `read` go on from there."""
+        found, iterator = json.loads(bookmark), iter(self._iterable)
+        state = found["bookmark"]
+        iterator.set_state(bytes.fromhex(state) if found["bookmark_is_bytes"] else state)  # type: ignore[attr-defined]
+        self._begun = self._open(iterator)
 
-    def _copies(self, open_pass: Callable[[], Any]) -> Iterator[Any]:
-        """Batches are read ahead, and an iterator may fill the same buffer or state again."""
-        iterator = open_pass()
+    def _open(self, iterator: Iterator[Any] | None = None) -> Iterator[tuple[Any, bytes | None]]:
+        def marked() -> Iterator[tuple[Any, bytes | None]]:
+            batches = iter(self._iterable) if iterator is None else iterator
+            before = _bookmark_of(batches)
+            for batch in batches:
+                mark, before = before, _bookmark_of(batches)
+                yield _copy(self.rules, self._name, batch), mark
 
-        def state() -> Any:
-            return copy.deepcopy(iterator.get_state()) if hasattr(iterator, "set_state") else None
+        return self.generators.lent_to(marked())
 
-        before = state()
-        for batch in iterator:
-            self.bookmark, before = before, state()
-            yield self.rules.map(lambda one: one.copy(), self.rules.batch(self._name, batch))
+
+def _bookmark_of(iterator: Any) -> bytes | None:
+    if not (hasattr(iterator, "get_state") and hasattr(iterator, "set_state")):
+        return None
+    is_bytes = isinstance(state := iterator.get_state(), bytes)
+    try:
+        found = {"bookmark": state.hex() if is_bytes else state, "bookmark_is_bytes": is_bytes}
+        return json.dumps(found).encode()
+    except TypeError:  # It cannot be stored, so the data is replayed.
+        return None
+
+
+def _copy(rules: Rules, name: str, batch: Any) -> Any:
+    """Batches are kept or read ahead, and an iterator may fill the same buffer again."""
+    return rules.map(lambda one: one.copy(), rules.batch(name, batch))

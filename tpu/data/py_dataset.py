@@ -8,13 +8,13 @@ import itertools
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import zlib
 from collections.abc import Iterable, Iterator
 from concurrent import futures
 from typing import Any
 
-import keras
 import numpy as np
 
 from budget.errors import UsageError
@@ -36,7 +36,7 @@ class PyDatasetReader:
     def __init__(
         self,
         name: str,
-        dataset: keras.utils.PyDataset,
+        dataset: Any,
         rules: Rules,
         steps_per_epoch: int | None = None,
     ) -> None:
@@ -77,7 +77,7 @@ class PyDatasetReader:
 
     def _reach(self, epoch: int) -> None:
         """After a resume this covers all earlier epochs, since each may have reshuffled it."""
-        dataset, base = self._dataset, keras.utils.PyDataset
+        dataset, base = self._dataset, sys.modules["keras"].utils.PyDataset
         listens = any(overrides(dataset, base, f"on_epoch_{edge}") for edge in ("begin", "end"))
         while listens and self._epoch < epoch:
             if self._epoch >= 0:
@@ -118,7 +118,7 @@ class PyDatasetReader:
             pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _start_worker(dataset: keras.utils.PyDataset) -> None:
+def _start_worker(dataset: Any) -> None:
     global _in_this_worker
     _in_this_worker = dataset
     # A signal to the whole group is the job's to act on. A worker ends with the job, killed or not.

@@ -23,8 +23,13 @@ _GROUPS = (
 )
 
 
-def has_room_for(size: int, root: Path = Path("/")) -> bool:
-    return size <= _ALWAYS_BYTES or size <= _SHARE * _free_bytes(root)
+def has_room_for(size: float) -> bool:
+    return size <= _ALWAYS_BYTES or size <= room()
+
+
+def room(root: Path = Path("/")) -> float:
+    """The bytes that a copy may take."""
+    return max(_ALWAYS_BYTES, _SHARE * _free_bytes(root))
 
 
 def _free_bytes(root: Path) -> int:

@@ -11,25 +11,38 @@ import pytest
 import tensorflow as tf
 
 import budget
-from tests.tpu.helpers import assert_identical, fit, make_data, make_model, scope, weights
-from tpu.backends.tensorflow import bundle, steps, variables
+import tpu
+from tests.tpu.helpers import assert_identical, fit, make_data, make_model, runner_for, scope, weights
+from tpu.backends.tensorflow import bundle, gfile, steps
+from tpu.backends.tensorflow.state import Variables
+from tpu.state.checkpoint import Saves, Stored
 from tpu.backends.tensorflow.replicas import Replicas
-from tpu.backends.tensorflow.validation import Validation
 from tpu.keras.export import Exporter
 
 SPEC = make_data().element_spec
 
 
 def state_of(model):
-    replicas = Replicas(model.distribute_strategy)
-    steps.build(model, SPEC, replicas)
-    return variables.State(model, steps.Step(model, "train_step", SPEC, replicas), replicas)
+    with steps.built(model, SPEC, replicas := Replicas(model.distribute_strategy)):
+        return Variables(model, steps.Step(model, "train_step", SPEC, replicas), replicas)
+
+
+def writer_of(state, copies=False):
+    saves = Saves(state, "tensorflow", gfile.drivers())
+    return saves.writer({"traits": state.traits}, {}, copies=copies)
 
 
 def saved(model, folder="saved"):
-    tf.io.gfile.makedirs(folder)
-    state_of(model).writer({})(folder)
+    writer_of(state_of(model))(folder)
     return folder
+
+
+def read(folder):
+    return Stored(folder, "tensorflow", gfile.drivers(), lambda *given: bundle.read(*given[:2]))
+
+
+def restore(state, folder):
+    read(folder).restore(state, state.traits)
 
 
 def as_release_1(folder):
@@ -122,7 +135,7 @@ def test_captured_variables_keep_their_values_when_the_code_uses_them_in_another
 
     folder = saved(make([1.0, 2.0, 3.0], 1)[0])
     model, captured = make([0.0] * 3, -1)
-    (state := state_of(model)).restore(bundle.read(folder))
+    restore(state := state_of(model), folder)
     assert ([one.numpy() for one in captured], state.caveats()) == ([1, 2, 3], [])
 
 
@@ -144,14 +157,14 @@ def test_optimizers_in_a_dict_or_a_sub_model_resume_whatever_keras_has_numbered_
 
     folder = saved(make([0.25, 0.5, 0.75])[0])
     model, optimizers = make([1.0] * 3)
-    (state := state_of(model)).restore(bundle.read(folder))
+    restore(state := state_of(model), folder)
     assert [float(one.learning_rate) for one in optimizers] == [0.25, 0.5, 0.75]
-    assert state.caveats() == []
+    assert list(state.caveats()) == []
 
 
 def test_a_variable_that_this_stage_does_not_touch_is_kept_and_may_come_or_go():
     folder = saved(Toucher(later=unnamed(1.0), gone=unnamed(2.0)))
-    state_of(model := Toucher(later=unnamed(0.0), added=unnamed(3.0))).restore(bundle.read(folder))
+    restore(state_of(model := Toucher(later=unnamed(0.0), added=unnamed(3.0))), folder)
     assert (model.later[0].numpy(), model.added[0].numpy()) == (1, 3)
 
 
@@ -161,11 +174,11 @@ def test_variables_that_nothing_leads_to_come_back_only_while_the_step_is_the_sa
         return Toucher(lambda _: add_one(sys.hidden * times))
 
     folder = saved(make(*map(float, range(8))))
-    (state := state_of(make(*[0.0] * 8))).restore(bundle.read(folder))
+    restore(state := state_of(make(*[0.0] * 8)), folder)
     assert [one.numpy() for one in sys.hidden] == list(range(8))
-    assert state.caveats() == []
+    assert list(state.caveats()) == []
     with pytest.raises(budget.UsageError, match="not certain"):
-        state_of(make(*[0.0] * 8, times=2)).restore(bundle.read(folder))
+        restore(state_of(make(*[0.0] * 8, times=2)), folder)
 
 
 def test_state_that_cannot_be_seen_gets_a_caveat():
@@ -177,14 +190,14 @@ def test_state_that_cannot_be_seen_gets_a_caveat():
     ]:
         [caveat] = state_of(model).caveats()
         assert words in caveat
-    assert state_of(make_model(0.2)).caveats() == []
+    assert not list(state_of(make_model(0.2)).caveats())
 
 
 @pytest.mark.parametrize(("values", "caveats"), [((1.0, 2.0), 1), ((1.0, 1.0), 0), ((1, 2.5), 0)])
 def test_release_1s_order_gets_a_caveat_only_where_it_may_be_wrong(values, caveats):
     folder = as_release_1(saved(Toucher(lambda model: add_one(model.all), all=unnamed(*values))))
     model = Toucher(lambda model: add_one(model.all[::-1]), all=unnamed(*(0 * v for v in values)))
-    (state := state_of(model)).restore(bundle.read(folder))
+    restore(state := state_of(model), folder)
     assert len(state.caveats()) == caveats
     assert caveats or tuple(one.numpy() for one in model.all) == values
 
@@ -198,8 +211,8 @@ def test_layers_with_no_role_go_by_their_keys_and_are_refused_once_renamed():
 
     folder = saved(first := make("one", "two"))
     with pytest.raises(budget.UsageError, match="not certain"):
-        state_of(make("z", "y")).restore(bundle.read(folder))
-    state_of(reordered := make("two", "one")).restore(bundle.read(folder))
+        restore(state_of(make("z", "y")), folder)
+    restore(state_of(reordered := make("two", "one")), folder)
     np.testing.assert_array_equal(reordered.one.kernel, first.one.kernel)
 
 
@@ -213,17 +226,17 @@ def test_nested_layers_go_by_name_too_though_an_optimizer_has_a_shorter_way_to_t
         return model
 
     folder = saved(first := make("user", "video"))
-    state_of(reordered := make("video", "user")).restore(bundle.read(folder))
+    restore(state_of(reordered := make("video", "user")), folder)
     assert_identical(reordered.user, first.user)
     folder = saved(make("user", "video", optimizer="adam"))
     with pytest.raises(budget.UsageError, match=r"not certain .* optimizer"):
-        state_of(make("video", "user", optimizer="adam")).restore(bundle.read(folder))
+        restore(state_of(make("video", "user", optimizer="adam")), folder)
 
 
 def test_a_new_metric_does_not_take_the_sums_of_an_old_one():
     (first := make_model(metrics=["accuracy"])).test_on_batch(*next(iter(make_data())))
     model = make_model(metrics=["sparse_categorical_crossentropy", "accuracy"])
-    state_of(model).restore(bundle.read(saved(first)))
+    restore(state_of(model), saved(first))
     expected = {**first.get_metrics_result(), "sparse_categorical_crossentropy": 0}
     assert model.get_metrics_result() == expected
     assert expected["accuracy"] > 0
@@ -233,7 +246,7 @@ def test_state_that_the_step_has_gained_is_refused_and_nothing_is_assigned():
     folder = saved(Toucher(lambda model: add_one(model.all), all=unnamed(1.0)))
     model = Toucher(lambda model: add_one(model.all), all=unnamed(5.0, 6.0))
     with pytest.raises(budget.UsageError, match="no longer fits"):
-        state_of(model).restore(bundle.read(folder))
+        restore(state_of(model), folder)
     assert model.all[0].numpy() == 5
 
 
@@ -243,18 +256,19 @@ def test_variables_of_any_type_are_restored_and_rolled_back():
     folder = saved(Toucher(all=unnamed(*values)))
     state = state_of(model := Toucher(all=unnamed(*map(tf.zeros_like, values))))
     empty = state.snapshot()
-    state.restore(bundle.read(folder))
+    restore(state, folder)
     assert state.snapshot().equals(state.snapshot()) and not state.snapshot().equals(empty)
-    with state.unchanged():
-        empty.roll_back()
+    roll_back = state.snapshot()
+    empty()
+    roll_back()
     assert all(tf.reduce_all(one == value) for one, value in zip(model.all, values, strict=True))
 
 
 @pytest.mark.parametrize("name", ["layers=[64,64]", "a*b?\\c", "ram://patterns/layers=[64,64]"])
 def test_a_folders_name_is_never_a_pattern(name):
     folder = saved(Toucher(all=unnamed(1.0)), name)
-    bundle.read(folder)
-    state_of(model := Toucher(all=unnamed(0.0))).restore(bundle.read(folder))
+    read(folder)
+    restore(state_of(model := Toucher(all=unnamed(0.0))), folder)
     assert model.all[0].numpy() == 1
 
 
@@ -266,10 +280,10 @@ def test_a_file_that_is_cut_or_gone_is_damage_and_one_out_of_reach_is_not(name):
     for spoil in (lambda: path.write_bytes(path.read_bytes()[:3]), path.unlink):
         spoil()
         with pytest.raises(budget.DamagedCheckpointError):
-            bundle.read(folder)
+            read(folder)
     path.symlink_to(name)  # Unlike a permission, a circle of links stops root too.
     with pytest.raises(OSError, match=name) as caught:
-        bundle.read(folder)
+        read(folder)
     assert caught.value.errno == errno.ELOOP
 
 
@@ -285,10 +299,10 @@ def test_a_store_that_fails_for_a_moment_is_not_damage(monkeypatch):
         raise tf.errors.UnavailableError(None, None, "connection reset")
 
     monkeypatch.setattr(tf.compat.v1.train, "NewCheckpointReader", reader)
-    bundle.read(folder)
+    read(folder)
     monkeypatch.setattr(tf.io.gfile, "copy", copy)
     with pytest.raises(OSError, match="connection reset"):
-        bundle.read(folder)
+        read(folder)
 
 
 def test_an_evaluation_copies_no_weight_that_it_only_reads():
@@ -303,12 +317,10 @@ def test_an_evaluation_copies_no_weight_that_it_only_reads():
 @pytest.mark.parametrize("one_shape", [False, True])
 def test_an_evaluation_compiles_only_at_its_first_batch(one_shape):
     model, data = make_model(jit_compile=True), make_data().unbatch().batch(8, one_shape)
-    program = types.SimpleNamespace(step=None, waiting=None, state=state_of(model))
-    replicas, stop = Replicas(model.distribute_strategy), tf.Variable(False)
-    validation = Validation(model, data, program, replicas, stop, budget.ManualClock())
-    first, rest = validation.run(0, 1), validation.run(1, 100)
+    runner = runner_for(tpu.Task(model, data, data))
+    first, rest = runner.evaluate(0, 1), runner.evaluate(1, 100)
     assert (first.compiled, rest.compiled, rest.exhausted) == (True, False, True)
-    assert validation.loop.form.jit == one_shape
+    assert runner.validation.sets[0].evaluation.loop.form.jit == one_shape
 
 
 def unsavable():
@@ -350,8 +362,8 @@ def test_a_copy_of_a_large_variable_keeps_its_value(dtype):
     state = state_of(model := Toucher(all=unnamed(value)))
     for wanted in (value, -value):
         model.all[0].assign(wanted + 0)
-        write = state.copy_writer({})
+        write = writer_of(state, copies=True)
         model.all[0].assign_add(tf.ones_like(value))
         write("saved")
-        state.restore(bundle.read("saved"))
+        restore(state, "saved")
         np.testing.assert_array_equal(model.all[0].numpy(), wanted.numpy())

@@ -1,8 +1,7 @@
-"""What `tpu.connect` and the device flags mean on JAX."""
+"""What `tpu.connect` and the device flags mean on JAX, and why a GPU is not used."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import dataclasses
 import importlib.util
@@ -14,12 +13,12 @@ from typing import Any
 import jax
 
 from budget.errors import UsageError, first_line
-from budget.log import flush_streams, logger
-from tpu.backends import workers
-from tpu.backends.jax import gpu
+from budget.log import logger
+from tpu.backends import gpus, workers
 from tpu.backends.jax.devices import Devices
-from tpu.keras import defaults
 from tpu.options import SetupOptions
+
+_DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 
 _connected: Devices | None = None
 
@@ -35,13 +34,8 @@ class Connection:
         return contextlib.nullcontext()
 
 
-def set_up(options: SetupOptions) -> Connection:
-    connection = connect(options)
-    defaults.apply(options.precision, options.seed)
-    return connection
-
-
-def connect(options: SetupOptions) -> Connection:
+def set_up(options: SetupOptions, *_: object) -> Connection:
+    """It waits for no TPU, and so needs no clock."""
     global _connected
     kind, listed = options.strategy, workers.listed()
     for chatty in map(logging.getLogger, ("jax", "jaxlib")):
@@ -59,7 +53,7 @@ def connect(options: SetupOptions) -> Connection:
     if wants_a_tpu and not importlib.util.find_spec("libtpu"):
         raise UsageError("No TPU was found: JAX lacks its library. Run pip install 'jax[tpu]'.")
     if options.deterministic:
-        gpu.ask_for_deterministic_kernels()
+        _ask_for_deterministic_kernels()
     try:
         if options.cpu_devices:
             jax.config.update("jax_num_cpu_devices", options.cpu_devices)
@@ -77,8 +71,8 @@ def connect(options: SetupOptions) -> Connection:
         ) from None
     if wants_a_tpu and jax.default_backend() != "tpu":
         raise UsageError(f"No TPU was found: JAX sees only {jax.default_backend()} devices.")
-    if kind == "gpu":
-        gpu.require_one()
+    if kind == "gpu" and (reason := _why_no_gpu()):
+        raise gpus.none_found("jax", reason)
     _connected = Devices() if kind == "default" and jax.process_count() == 1 else Devices.all()
     logger.info(
         "JAX on %s: %d in sync, in %d of %d processes.",
@@ -97,17 +91,6 @@ def devices_for(leaves: Iterable[Any]) -> Devices:
     return Devices.all() if jax.process_count() > 1 else Devices()
 
 
-def is_about_a_peer(error: Exception) -> bool:
-    return any(word in str(error) for word in ("Gloo", "NCCL", "UNAVAILABLE", "Connection"))
-
-
-def lost(error: Exception) -> UsageError:
-    """At exit JAX would wait minutes for the worker that is gone, and then abort."""
-    atexit.register(os._exit, 1)
-    atexit.register(flush_streams)  # The last comes first.
-    return workers.lost(error)
-
-
 def _join(listed: workers.Workers) -> None:
     if jax.distributed.is_initialized():
         return
@@ -122,3 +105,42 @@ def _join(listed: workers.Workers) -> None:
         cluster_detection_method="deactivate",
         coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", chief),
     )
+
+
+def _ask_for_deterministic_kernels() -> None:
+    if _is_deterministic():
+        return
+    # Nothing public says whether XLA has read its flags, but this setting then refuses a change.
+    usual = jax.config.jax_num_cpu_devices
+    try:
+        jax.config.update("jax_num_cpu_devices", usual + 2)
+    except RuntimeError:
+        raise UsageError(
+            "deterministic must be set up before JAX runs anything. Make arrays and models only "
+            f"inside make_task or after tpu.connect(), or set XLA_FLAGS={_DETERMINISTIC}."
+        ) from None
+    jax.config.update("jax_num_cpu_devices", usual)
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_DETERMINISTIC}".strip()
+
+
+def warn_of_an_idle_gpu() -> None:
+    is_cpu_asked_for = jax.config.jax_platforms == "cpu"
+    if gpus.are_offered() and not is_cpu_asked_for and (reason := _why_no_gpu()):
+        gpus.warn_of_an_idle_one("jax", reason)
+
+
+def gpu_caveats() -> list[str]:
+    return [gpus.UNORDERED] if jax.default_backend() == "gpu" and not _is_deterministic() else []
+
+
+def _is_deterministic() -> bool:
+    flags = os.environ.get("XLA_FLAGS", "").lower().split()
+    return any(_DETERMINISTIC.replace("=true", value) in flags for value in ("", "=true", "=1"))
+
+
+def _why_no_gpu() -> str | None:
+    try:
+        jax.devices("cuda")
+    except RuntimeError as error:
+        return None if jax.default_backend() == "gpu" else " ".join(str(error).split())
+    return None

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import dataclasses
 import functools
+import os
+import sys
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-import keras
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from budget.errors import UsageError
+from budget.log import flush_streams
+from tpu.backends import workers
 
 _AXIS = "batch"
+_OF_A_PEER = ("Gloo", "NCCL", "UNAVAILABLE", "Connection")
 
 
 @dataclasses.dataclass(frozen=True)
 class Devices:
-    """Every process reads each whole batch, and hands its own devices their rows.
+    """A `Cluster`. Every process reads each whole batch, and hands its own devices their rows.
 
     Attributes:
         mesh: None for one device.
@@ -40,7 +46,9 @@ class Devices:
     @classmethod
     def of_the_user(cls, leaves: Iterable[Any]) -> Devices | None:
         """Those of a `keras.distribution`, or of the arrays' own shardings, if there are any."""
-        if distribution := keras.distribution.distribution():
+        if (keras := sys.modules.get("keras")) and (
+            distribution := keras.distribution.distribution()
+        ):
             return cls(distribution.device_mesh.backend_mesh, distribution.batch_dim_name)
         shardings = [getattr(leaf, "sharding", None) for leaf in leaves]
         named = [one for one in shardings if isinstance(one, NamedSharding) and one.mesh.size > 1]
@@ -57,12 +65,35 @@ class Devices:
     def describe(self) -> str:
         """As in `2 x 4 TPU v4 in 2 processes`."""
         shape = " x ".join(map(str, self.mesh.devices.shape if self.mesh else [1]))
-        hosts = f" in {jax.process_count()} processes" if self.many_processes else ""
+        hosts = f" in {jax.process_count()} processes" if self.many_workers else ""
         return f"{shape} {jax.devices()[0].device_kind}{hosts}"
 
     @functools.cached_property
-    def many_processes(self) -> bool:
+    def many_workers(self) -> bool:
         return jax.process_count() > 1
+
+    @property
+    def is_chief(self) -> bool:
+        return jax.process_index() == 0
+
+    @property
+    def can_leave_a_loop(self) -> bool:
+        return not self.many_workers
+
+    def scope(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def naming_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if not (self.many_workers and any(word in str(error) for word in _OF_A_PEER)):
+                raise
+            # At exit JAX would wait minutes for the worker that is gone, and then abort.
+            atexit.register(os._exit, 1)
+            atexit.register(flush_streams)  # The last comes first.
+            raise workers.lost(error) from error
 
     @functools.cached_property
     def replicated(self) -> jax.sharding.Sharding:
@@ -92,13 +123,13 @@ class Devices:
     def copy(self, leaf: Any, sharding: jax.sharding.Sharding) -> jax.Array:
         """A copy that may be donated. It has a strong type, as it would after a restore."""
         is_array = isinstance(leaf, jax.Array)
-        if not is_array or leaf.weak_type or (self.many_processes and leaf.is_fully_addressable):
+        if not is_array or leaf.weak_type or (self.many_workers and leaf.is_fully_addressable):
             leaf = np.array(leaf)  # Our own, since a CPU may use it in place.
         # JAX keeps to `may_alias=False` only for an array that has the sharding already.
         return jax.device_put(self._placed(leaf, sharding), sharding, may_alias=False)
 
     def _placed(self, leaf: Any, sharding: jax.sharding.Sharding) -> jax.Array:
-        if not self.many_processes or isinstance(leaf, jax.Array):
+        if not self.many_workers or isinstance(leaf, jax.Array):
             return jax.device_put(leaf, sharding)
         # `device_put` would compare too, but by gathering a copy from every process.
         mark = zlib.crc32(leaf.reshape(-1).view(np.uint8))
@@ -110,7 +141,7 @@ class Devices:
         return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
 
     def agree(self, values: Sequence[float]) -> Sequence[float]:
-        if not self.many_processes:
+        if not self.many_workers:
             return values
         # As bits, since JAX would round them to float32.
         bits = multihost_utils.process_allgather(np.array(values, np.float64).view(np.uint32))

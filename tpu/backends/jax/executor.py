@@ -6,16 +6,24 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import jax
 
 from budget.timing.clock import Clock
-from tpu.backends.jax import batches
 from tpu.backends.jax.cache import Cache
+from tpu.backends.jax.call import Call, Eager, Tally, looked_up
 from tpu.backends.jax.devices import Devices
-from tpu.backends.jax.program import Eager, Program, Tally, looked_up
+from tpu.backends.jax.input import (
+    MAX_BLOCK_LENGTH,
+    MAX_ROW_BLOCK_LENGTH,
+    Batches,
+    block_length,
+    length_of,
+    shape_of,
+)
 from tpu.backends.jax.tracing import Step, Traced
+from tpu.backends.protocols import Ran
 from tpu.metrics import settled
 from tpu.state.matching import Entry
 
@@ -23,35 +31,21 @@ from tpu.state.matching import Entry
 _CALL_SECS = 0.05
 
 
-class Source(Protocol):
-    """Batches as nests of NumPy arrays."""
-
-    @property
-    def is_ready(self) -> bool:
-        """Whether `head` has a batch to give at once."""
-
-    def head(self, stop: threading.Event) -> Any:
-        """The next batch. None if `stop` is set first, or the batches end or pause here."""
-
-    def take(self, most: int) -> Any:
-        """That batch and some that follow, all of one shape, stacked."""
-
-
-class Ran(NamedTuple):
-    steps: int = 0
-    compiled: bool = False
-    waited_secs: float = 0.0
-    error: Exception | None = None
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Context:
-    """What all executors of a job share."""
+    """What all executors of a job share.
+
+    Attributes:
+        compile_secs: The longest that one shape of batch has taken, in any job.
+        caveats: Where this job differs from the one that wrote the checkpoint.
+    """
 
     devices: Devices
     cache: Cache
     stop: threading.Event
     clock: Clock
+    compile_secs: float = 0.0
+    caveats: list[str] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -69,10 +63,16 @@ class Traces:
     done: dict[Hashable, Traced] = dataclasses.field(default_factory=dict)
 
     def of(self, leaves: list[Any], batch: Any) -> Traced:
-        if (shape := batches.shape_of(batch)) not in self.done:
+        if (shape := shape_of(batch)) not in self.done:
             spec = jax.eval_shape(looked_up, batch, self.arrays)
             self.done[shape] = Traced.of(self.step, self.entries, leaves, spec)
         return self.done[shape]
+
+    def metrics(self, tally: Tally | None) -> dict[str, Any]:
+        """In the step's own order."""
+        found = tally.read() if tally else {}
+        order = [name for traced in self.done.values() for name in traced.metrics]
+        return settled({name: found[name] for name in [*order, *found] if name in found})
 
 
 class Executor:
@@ -94,13 +94,13 @@ class Executor:
         self.may_compile: Callable[[], bool] = lambda: True
         self._traces, self._context = traces, context
         self._is_fused, self._donates = is_fused, donates
-        self._programs: dict[Hashable, Program | Eager] = {}
+        self._programs: dict[Hashable, Call | Eager] = {}
         has_rows = traces.arrays is not None
-        self._longest = batches.MAX_ROW_BLOCK_LENGTH if has_rows else batches.MAX_BLOCK_LENGTH
+        self._longest = MAX_ROW_BLOCK_LENGTH if has_rows else MAX_BLOCK_LENGTH
         # Processes must make the very same calls, so none may size them by its own clock.
-        self._most = self._longest if context.devices.many_processes else 1
+        self._most = self._longest if context.devices.many_workers else 1
 
-    def run(self, leaves: list[Any], source: Source, count: int) -> Ran:
+    def run(self, leaves: list[Any], source: Batches, count: int) -> Ran:
         """Runs up to `count` steps, and waits for them. `leaves` is kept up to date in place."""
         clock, stop = self._context.clock, self._context.stop
         steps, waited, known, error = 0, 0.0, len(self._programs), None
@@ -109,7 +109,7 @@ class Executor:
                 jax.block_until_ready(self.tally)  # Until then, the device is not waiting.
             began = clock.now()
             try:
-                batch = source.head(stop)
+                batch = source.head()
             except Exception as raised:
                 batch, error = None, raised
             waited += waits * (clock.now() - began)
@@ -119,10 +119,11 @@ class Executor:
                 self.tally = None  # It is from a job that had other metrics.
             steps += self._call(program, leaves, source, count - steps)
         jax.block_until_ready((self.tally, leaves))
-        return Ran(steps, len(self._programs) > known, waited, error)
+        has_ended = steps < count and source.is_over
+        return Ran(steps, has_ended, len(self._programs) > known, error, waited)
 
-    def program(self, leaves: list[Any], batch: Any) -> Program | Eager | None:
-        if (shape := batches.shape_of(batch)) not in self._programs:
+    def program(self, leaves: list[Any], batch: Any) -> Call | Eager | None:
+        if (shape := shape_of(batch)) not in self._programs:
             if self._programs and not self.may_compile():
                 return None
             began = self._context.clock.now()
@@ -130,30 +131,25 @@ class Executor:
             self.compile_secs = self._context.clock.now() - began
         return self._programs[shape]
 
-    def metrics(self) -> dict[str, Any]:
-        found = self.tally.read() if self.tally else {}
-        order = [name for traced in self._traces.done.values() for name in traced.metrics]
-        return settled({name: found[name] for name in [*order, *found] if name in found})
-
-    def _call(self, program: Program | Eager, leaves: list[Any], source: Source, most: int) -> int:
+    def _call(self, program: Call | Eager, leaves: list[Any], source: Batches, most: int) -> int:
         clock, before = self._context.clock, self.tally
         block = source.take(min(most, program.length, self._most))
-        count, began = batches.length_of(block), clock.now()
+        count, began = length_of(block), clock.now()
         self.tally = program(leaves, before or program.empty, block, count)
         jax.block_until_ready(before and before.examples)
-        if before and not self._context.devices.many_processes:
+        if before and not self._context.devices.many_workers:
             if (secs := clock.now() - began) > 2 * _CALL_SECS:
                 self._most = max(1, int(self._most * _CALL_SECS / secs))
             elif secs < _CALL_SECS / 2 and count == self._most:
                 self._most = min(2 * count, self._longest)
         return count
 
-    def _compiled(self, leaves: list[Any], batch: Any) -> Program | Eager:
+    def _compiled(self, leaves: list[Any], batch: Any) -> Call | Eager:
         traces = self._traces
         if traces.is_eager:
             return Eager(traces.step, traces.arrays)
-        make = functools.partial(Program, donates=self._donates, platform=jax.default_backend())
-        length = batches.block_length(batch, self._longest) if self._is_fused else 1
+        make = functools.partial(Call, donates=self._donates, platform=jax.default_backend())
+        length = block_length(batch, self._longest) if self._is_fused else 1
         program = make(
             traces.of(leaves, batch), leaves, batch, traces.arrays, length, self._context.devices
         )

@@ -10,69 +10,47 @@ from typing import Any
 import jax
 import keras
 
-from budget import Engine, Stage
 from budget.errors import UsageError
-from tpu.data.batches import with_nones
-from tpu.data.class_weights import ClassWeights
-from tpu.keras import export, internals, state
+from tpu.keras import internals, state
+from tpu.keras.inputs import with_nones
 from tpu.keras.places import Reach, places_of
-from tpu.keras.settings import Settings
-from tpu.keras.stages import Stages
+from tpu.keras.trainee import KerasTrainee
 from tpu.metrics import flat
 from tpu.state.matching import Entry
 from tpu.task import Task
 
 
-class KerasTrainee:
+class PureKerasTrainee(KerasTrainee):
     """The leaves are every variable that the model leads to, and not only those that Keras lists.
 
     A step would take any other for a constant, and a schedule or a loss weight would freeze.
     """
 
-    def __init__(self, task: Task, class_weight: ClassWeights | None, kind: str) -> None:
-        self._model = model = task.model
+    def __init__(self, task: Task, exported: str) -> None:
+        model = task.model
         for method in (model.train_step, *([model.test_step] if task.validation else [])):
             if len(inspect.signature(method).parameters) == 1:
                 raise UsageError(
                     f"On JAX, expected {method.__name__}(self, state, data), got one that takes "
                     "only the data, as on TensorFlow. Rewrite it, or set KERAS_BACKEND=tensorflow."
                 )
-        self._callbacks, self._class_weight = task.callbacks, class_weight
-        self._settings = Settings(task)
-        self.stages = Stages(model, task.stages)
-        self._exporter = export.Exporter(model, kind)
+        super().__init__(task, exported)
         self._variables: list[keras.Variable] = []
         self._optimizers: dict[str, keras.Optimizer] = {}
 
     @property
     def is_eager(self) -> bool:
-        return bool(self._model.run_eagerly or not self._model.jit_compile)
-
-    @property
-    def follows_the_budget(self) -> bool:
-        return self.stages.follow_the_budget
-
-    @property
-    def settings(self) -> Mapping[str, Any]:
-        return self._settings.values
-
-    @property
-    def caveats(self) -> Sequence[str]:
-        return self._settings.caveats
-
-    @property
-    def shaping(self) -> object:
-        return self._settings.shaping, self._class_weight
+        return bool(self.model.run_eagerly or not self.model.jit_compile)
 
     def given_names(self) -> Mapping[int, str]:
-        names = {id(variable): name for variable, name in state.given_names(self._model)}
+        names = {id(variable): name for variable, name in state.given_names(self.model)}
         return {at: names[id(one)] for at, one in enumerate(self._variables) if id(one) in names}
 
     def arrays(self) -> list[Any]:
-        return [variable.value for variable in self._model.variables]
+        return [variable.value for variable in self.model.variables]
 
     def build(self, batch: Any) -> list[Entry]:
-        model = self._model
+        model = self.model
         internals.build_as_fit_does(model, jax.eval_shape(self._weighed, batch))
         self.stages.note_what_is_trained()
         places = list(places_of(model))
@@ -99,26 +77,26 @@ class KerasTrainee:
     def read(self) -> Iterator[Any]:
         return (variable.value for variable in self._variables)
 
-    def write(self, leaves: Iterable[Any]) -> None:
-        for variable, leaf in zip(self._variables, leaves, strict=True):
-            if leaf is not variable.value:
-                variable.assign(leaf)
+    def write(self, leaves: Iterable[tuple[int, Any]]) -> None:
+        for index, leaf in leaves:
+            if leaf is not self._variables[index].value:
+                self._variables[index].assign(leaf)
 
     def holding(self, leaves: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
         return internals.holding(self._variables, leaves)
 
     def train_step(self, leaves: list[Any], batch: Any) -> tuple[list[Any], dict[str, Any]]:
-        optimizer = self._model.optimizer
+        optimizer = self.model.optimizer
         slots = optimizer.variables if optimizer else []
-        return self._step(self._model.train_step, [slots], leaves, self._weighed(batch))
+        return self._step(self.model.train_step, [slots], leaves, self._weighed(batch))
 
     def test_step(self, leaves: list[Any], batch: Any) -> tuple[list[Any], dict[str, Any]]:
-        return self._step(self._model.test_step, [], leaves, with_nones(batch))
+        return self._step(self.model.test_step, [], leaves, with_nones(batch))
 
     def _step(
         self, method: Any, slots: list[list[keras.Variable]], leaves: list[Any], batch: Any
     ) -> tuple[list[Any], dict[str, Any]]:
-        model = self._model
+        model = self.model
         lists = [
             model.trainable_variables,
             model.non_trainable_variables,
@@ -136,35 +114,14 @@ class KerasTrainee:
 
     def _weighed(self, batch: Any) -> Any:
         batch = with_nones(batch)
-        return self._class_weight.added_to(batch) if self._class_weight else batch
+        return self.rules.class_weight(batch) if self.rules.class_weight else batch
 
     def reset_metrics(self) -> None:
-        self._model.reset_metrics()
-
-    def enter(self, stage: Stage) -> None:
-        self.stages.enter(stage)
-
-    def pace(self, engine: Engine) -> None:
-        self.stages.pace(engine)
+        self.model.reset_metrics()
 
     def rates(self) -> dict[str, float]:
         rates = {name: one.learning_rate for name, one in self._optimizers.items()}
         return {name: float(keras.ops.convert_to_numpy(rate)) for name, rate in rates.items()}
 
-    def after_restore(self, earlier_settings: Mapping[str, Any]) -> None:
-        self._settings.override_restored(earlier_settings, self.stages.entered)
-
     def note_written(self, indices: Collection[int]) -> None:
         pass
-
-    def finalize(self) -> bool:
-        return export.finalize(self._model, self._callbacks)
-
-    def export(self, folder: str) -> None:
-        self._exporter.write(folder)
-
-    def load_export(self, folder: str) -> None:
-        self._exporter.load_weights(folder)
-
-    def close(self) -> None:
-        self._settings.note_the_end()

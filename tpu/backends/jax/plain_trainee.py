@@ -17,10 +17,9 @@ import numpy as np
 
 from budget import Engine, Stage
 from budget.errors import DamagedCheckpointError, UsageError, shown
-from budget.store.files import Location
+from tpu.backends import choice
 from tpu.backends.jax.hyperparameters import Hyperparameters
-from tpu.backends.jax.plain_batches import unboxed
-from tpu.keras import internals
+from tpu.backends.jax.plain_batches import PlainRules, unboxed
 from tpu.metrics import flat
 from tpu.state.matching import Entry
 from tpu.task import Task
@@ -47,8 +46,9 @@ class PlainTrainee:
                 "A stage's optimizer and learning_rate are for Keras models. Change the JaxModel's "
                 "state or train_step in the stage's setup."
             )
+        self.rules = PlainRules()
         self._exports = kind != "none"
-        self._seed = internals.global_seed()
+        self._seed = choice.seed()
         self._hyperparameters = Hyperparameters(model)
         self._line: Any = np.zeros(2, np.float32)  # The share, and what each step adds to it.
         self._keys: dict[int, Any] = {}
@@ -96,8 +96,11 @@ class PlainTrainee:
     def read(self) -> Iterator[Any]:
         return iter([*self._leaves_of(self._model.state, "model.state"), self._line])
 
-    def write(self, leaves: Iterable[Any]) -> None:
-        *own, self._line = leaves
+    def write(self, leaves: Iterable[tuple[int, Any]]) -> None:
+        new = list(self.read())
+        for index, leaf in leaves:
+            new[index] = leaf
+        *own, self._line = new
         self._model.state = self._state_of(own)
 
     @contextlib.contextmanager
@@ -155,8 +158,8 @@ class PlainTrainee:
     def rates(self) -> dict[str, float]:
         return {}
 
-    def after_restore(self, earlier_settings: Mapping[str, Any]) -> None:
-        self._hyperparameters.override_restored(earlier_settings)
+    def override_restored(self, earlier: Mapping[str, Any] | None) -> None:
+        self._hyperparameters.override_restored(earlier or {})
 
     def note_written(self, indices: Collection[int]) -> None:
         self._hyperparameters.leave_out(
@@ -173,8 +176,7 @@ class PlainTrainee:
                 name: array.astype(np.float32) if array.dtype.isbuiltin == 2 else array
                 for name, array in zip(self._names, map(np.asarray, self.read()), strict=False)
             }
-            with (Location.at(folder) / _EXPORT).drafting() as draft:
-                np.savez(draft, **arrays)  # type: ignore[arg-type]
+            np.savez(os.path.join(folder, _EXPORT), **arrays)  # type: ignore[arg-type]
 
     def load_export(self, folder: str) -> None:
         if not self._exports:
@@ -185,7 +187,7 @@ class PlainTrainee:
         except (FileNotFoundError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
             raise DamagedCheckpointError(f"{_EXPORT}: {error}") from None
         pairs = zip(arrays, self.read(), strict=False)
-        self.write([*(jnp.asarray(array, leaf.dtype) for array, leaf in pairs), self._line])
+        self.write(enumerate(jnp.asarray(array, leaf.dtype) for array, leaf in pairs))
 
     def close(self) -> None:
         self._hyperparameters.note_the_end()

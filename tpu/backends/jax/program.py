@@ -1,188 +1,216 @@
-"""One compiled call: some steps over a block of batches, and the sums of their metrics."""
+"""A stage's state and compiled steps."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from tpu.backends.jax.devices import Devices
-from tpu.backends.jax.plain_batches import examples_in
-from tpu.backends.jax.tracing import Step, Traced
-from tpu.metrics import BATCH_WEIGHT
+from budget import Engine
+from budget.log import logger
+from tpu.backends.jax import connection
+from tpu.backends.jax.call import Tally, looked_up
+from tpu.backends.jax.executor import Context, Executor, Traces
+from tpu.backends.jax.input import (
+    POLL_SECS,
+    Batches,
+    Repeated,
+    ValidationData,
+    block_length,
+    shape_of,
+)
+from tpu.backends.jax.state import Leaves, PureTrainee, changed
+from tpu.backends.protocols import Program, Ran, Rival
+from tpu.data.iterables import Iterated
+from tpu.state.checkpoint import size_of
+from tpu.state.matching import Traits
 
-# Without it, a loop on a CPU copies each weight once a step. It changes no bit.
-_CPU_LOOP_OPTIONS = {"xla_cpu_copy_insertion_use_region_analysis": True}
+# A loop on the device saves about this much of a step, which is the cost of a call. The device
+# hides that behind a step that is longer than the second.
+_CALL_SECS, _LONG_STEP_SECS = 0.0001, 0.005
+# Trials need a copy of the state.
+_MAX_STATE_BYTES = 256 << 20
+# Data that cannot be read from its end is searched this long for a second shape of batch.
+_SEARCH_SECS = 2.0
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Tally:
-    """The metrics so far. It is never donated, so it also shows when a call has ended.
+class JaxProgram(Program):
+    """It builds the model and traces its step at once, and compiles only what is asked for."""
 
-    Attributes:
-        latest: Of those that keep their own sums.
-        examples: Two counts: of the examples, and of the batches. The first is NaN after a batch
-            that has no one number of examples, and all batches then weigh the same.
-        sums: Of all others, over each of the two.
-    """
-
-    examples: Any
-    latest: dict[str, Any]
-    sums: dict[str, Any]
-
-    @classmethod
-    def empty(cls, shapes: Mapping[str, tuple[int, ...]], running: Collection[str]) -> Tally:
-        latest = {name: np.zeros(shapes[name], np.float32) for name in {*running} - {BATCH_WEIGHT}}
-        sums = {name: np.zeros(2, np.float32) for name in shapes.keys() - {*running, BATCH_WEIGHT}}
-        return cls(np.zeros(2, np.float32), latest, sums)
-
-    @classmethod
-    def from_lists(cls, examples: Any, latest: Mapping[str, Any], sums: Mapping[str, Any]) -> Tally:
-        def pair(value: Any) -> np.ndarray:  # Format 2 has only the first.
-            return np.full(2, value, np.float32)
-
-        held = {name: np.array(value, np.float32) for name, value in latest.items()}
-        return cls(pair(examples), held, {name: pair(value) for name, value in sums.items()})
-
-    def add(self, metrics: Mapping[str, Any], running: Collection[str], batch: Any) -> Tally:
-        metrics = dict(metrics)
-        weight = jnp.sum(metrics.pop(BATCH_WEIGHT, examples_in(batch)))
-        weights = jnp.array([weight, 1], "float32")
-        # A batch that weighs nothing may have NaN for a mean.
-        sums = {
-            name: self.sums.get(name, 0.0) + jnp.where(weights == 0, 0, jnp.mean(value) * weights)
-            for name, value in metrics.items()
-            if name not in running
+    def __init__(self, trainee: PureTrainee, source: Any, context: Context) -> None:
+        self._trainee, self._batch, self._context = trainee, source.example, context
+        entries = trainee.build(jax.eval_shape(looked_up, self._batch, source.arrays))
+        self._state = state = Leaves(trainee, entries, context.devices)
+        self._training = Traces(trainee.train_step, entries, trainee.is_eager, source.arrays)
+        self._testing = Traces(trainee.test_step, entries, trainee.is_eager)
+        began = context.clock.now()
+        self._traced = None if trainee.is_eager else self._training.of(state.take(), self._batch)
+        self.trace_secs = context.clock.now() - began
+        self.compile_costs = {"xla": 1.0, "fused": 1.0}
+        if self._traced:
+            state.written = set(self._traced.written)
+        trainee.note_written(state.written)
+        self._executors = {
+            form: Executor(self._training, context, is_fused=form == "fused", donates=True)
+            for form in self.compile_costs
         }
-        latest = {name: value for name, value in metrics.items() if name in running}
-        return Tally(self.examples + weights, latest, sums)
+        self._tally: Tally | None = None
 
-    def read(self) -> dict[str, np.ndarray]:
-        """It waits for the device."""
-        held = jax.tree.map(np.array, self)
-        by = int(np.isnan(held.examples[0]))
-        count = held.examples[by] or np.float32(1)
-        return held.latest | {name: one[by] / count for name, one in held.sums.items()}
+    @property
+    def state(self) -> Leaves:
+        return self._state
 
+    @property
+    def computation(self) -> tuple[str | None, object]:
+        shapes = [list(leaf.shape) for leaf in jax.tree.leaves(self._batch)]
+        return self._computation.checksum if self._computation else None, shapes
 
-class Program:
-    """A step for one shape of batch, in a device loop whose count is given at run time.
+    @functools.cached_property
+    def traits(self) -> dict[str | None, Traits]:
+        entries, names = self.state.entries, self._trainee.given_names()
+        roles = self._computation.roles(range(len(entries))) if self._computation else {}
+        return {
+            entry.key: Traits(names.get(index), *roles.get(index, ()))
+            for index, entry in enumerate(entries)
+        }
 
-    Args:
-        batch: One batch or, with `arrays`, its row numbers.
-        arrays: The examples, on the device.
-        length: The batches in a block. With 1 there is no loop, and a call is one step.
-        donates: Whether a call uses up the leaves that it replaces.
-    """
+    @functools.cached_property
+    def _computation(self) -> Any:
+        return self._traced and self._traced.computation(self.state.entries)
 
-    def __init__(
-        self,
-        traced: Traced,
-        leaves: list[Any],
-        batch: Any,
-        arrays: Any,
-        length: int,
-        devices: Devices,
-        *,
-        donates: bool,
-        platform: str,
-    ) -> None:
-        self.length = length
-        self.empty = Tally.empty(traced.metrics, traced.running)
-        self._traced, self._arrays, self._devices = traced, arrays, devices
-        self._fixed = sorted(set(range(len(leaves))) - set(traced.written))
-        is_cpu_loop = length > 1 and platform == "cpu"
-        self._step = traced.step(inside_a_cpu_loop=is_cpu_loop)
-        self._options = _CPU_LOOP_OPTIONS if is_cpu_loop else None
+    @property
+    def holds_data(self) -> bool:
+        traces = [*self._training.done.values(), *self._testing.done.values()]
+        return any(traced.holds_data for traced in traces)
 
-        def spec(array: Any, sharding: Any = devices.replicated, *first: int) -> Any:
-            return jax.ShapeDtypeStruct((*first, *array.shape), array.dtype, sharding=sharding)
+    @property
+    def first_form(self) -> str:
+        return "xla"
 
-        def block(array: Any) -> Any:
-            return spec(array, devices.sharding_by_rows(array.shape, leading=1), length)
+    def compile(self, form: str, engine: Engine | None) -> None:
+        executor = self._executors[form]
+        executor.program(self.state.take(), self._batch)
+        if engine:
+            executor.may_compile = functools.partial(self._has_time_to_compile, engine)
 
-        carry, fixed = self._split([spec(leaf, leaf.sharding) for leaf in leaves])
-        shared = jax.tree.map(spec, (self.empty, arrays, np.int32(0)))
-        self.arguments = carry, fixed, jax.tree.map(block, batch), *shared
-        self.function = jax.jit(
-            self._run,
-            donate_argnums=(0,) if donates else (),
-            out_shardings=([one.sharding for one in carry], devices.replicated),
-        )
-
-    def compile(self) -> None:
-        self._call = self.function.lower(*self.arguments).compile(self._options)
-
-    def can_add_to(self, tally: Tally) -> bool:
-        return jax.tree.map(np.shape, tally) == jax.tree.map(np.shape, self.empty)
-
-    def __call__(self, leaves: list[Any], tally: Tally, block: Any, count: int) -> Tally:
-        """Starts `count` steps, and puts the leaves that they will give into `leaves`."""
-        block = jax.tree.map(self._padded, block)
-        carry, tally = self._call(*self._split(leaves), block, tally, self._arrays, np.int32(count))
-        for index, leaf in zip(self._traced.written, carry, strict=True):
-            leaves[index] = leaf
-        return tally
-
-    def _split(self, leaves: list[Any]) -> tuple[list[Any], list[Any]]:
-        return [leaves[one] for one in self._traced.written], [leaves[one] for one in self._fixed]
-
-    def _padded(self, batches: np.ndarray) -> Any:
-        if len(batches) < self.length:
-            # A new one each time: a call that is still running may read the last one in place.
-            block = np.empty((self.length, *batches.shape[1:]), batches.dtype)
-            block[: len(batches)], batches = batches, block
-        return self._devices.put_block(batches)
-
-    def _run(
-        self, carry: list[Any], fixed: list[Any], block: Any, tally: Tally, arrays: Any, count: Any
-    ) -> tuple[list[Any], Tally]:
-        written = self._traced.written
-
-        def one_step(index: Any, state: tuple[list[Any], Tally]) -> tuple[list[Any], Tally]:
-            by_index = dict(zip([*written, *self._fixed], [*state[0], *fixed], strict=True))
-            batch = jax.tree.map(
-                lambda one: jax.lax.dynamic_index_in_dim(
-                    one, index, keepdims=False, allow_negative_indices=False
-                ),
-                block,
+    def run(self, form: str, cursor: Batches, count: int) -> Ran:
+        executor, context, leaves = self._executors[form], self._context, self.state.take()
+        executor.tally = self._tally
+        try:
+            return executor.run(leaves, cursor, count)
+        finally:
+            self.state.put(leaves)
+            self._tally = executor.tally
+            context.compile_secs = max(
+                context.compile_secs, executor.compile_secs + self.trace_secs
             )
-            batch = looked_up(batch, arrays)
-            new, metrics = self._step([by_index[one] for one in sorted(by_index)], batch)
-            added = state[1].add(metrics, self._traced.running, batch)
-            return [new[one] for one in written], added
 
-        if self.length == 1:
-            return one_step(0, (carry, tally))
-        return jax.lax.fori_loop(0, count, one_step, (carry, tally))
+    def metrics(self) -> tuple[dict[str, Any], dict[str, float]]:
+        return self._training.metrics(self._tally), self._trainee.rates()
+
+    def reset_metrics(self) -> None:
+        self._tally = None
+        self._trainee.reset_metrics()
+
+    def evaluation(self, data: ValidationData) -> JaxEvaluation:
+        return JaxEvaluation(self.state, self._testing, data, self._context)
+
+    def can_race(self) -> bool:
+        """A trial would repeat a step's effects."""
+        is_small = size_of(self.state.entries) <= _MAX_STATE_BYTES
+        is_pure = self._traced and not self._traced.has_effects
+        return bool(is_pure and is_small and block_length(self._batch) > 1)
+
+    def rivals(self, step_secs: Mapping[str, float]) -> Iterator[Rival]:
+        if step_secs["xla"] < _LONG_STEP_SECS:
+            yield Rival("fused", _CALL_SECS)
+
+    def trial_cursor(self, form: str) -> Repeated:
+        return Repeated(self._batch)
+
+    def get_state(self) -> dict[str, Any]:
+        tally = self._tally and vars(jax.tree.map(lambda one: np.array(one).tolist(), self._tally))
+        devices, secs = self._context.devices.describe(), self._context.compile_secs
+        return {"devices": devices, "compile_secs": secs, "metrics": tally}
+
+    def set_state(self, notes: Mapping[str, Any]) -> None:
+        context = self._context
+        context.compile_secs = notes["compile_secs"]
+        self._tally = notes["metrics"] and Tally.from_lists(**notes["metrics"])
+        if notes["devices"] != (devices := context.devices.describe()):
+            context.caveats.append(
+                f"The run was on {notes['devices']} and goes on with {devices}, so it will not "
+                "match an unbroken run bit for bit."
+            )
+        if self._trainee.is_eager:
+            context.caveats.append(
+                "With run_eagerly=True or jit_compile=False nothing is traced, so a resume cannot "
+                "tell whether the train step is the same."
+            )
+
+    def caveats(self) -> list[str]:
+        return [*self._context.caveats, *connection.gpu_caveats()]
+
+    def _has_time_to_compile(self, engine: Engine) -> bool:
+        """A new shape of batch just before the deadline is left to the next job."""
+        context = self._context
+        if context.devices.agree([context.compile_secs < engine.time_to_train])[0]:
+            return True
+        while engine.time_to_train > 0 and not context.stop.is_set():
+            context.clock.sleep(POLL_SECS)
+        return False
 
 
-class Eager:
-    """The same call with nothing traced or compiled."""
+class JaxEvaluation:
+    """An `Evaluation`. What it changes is held aside, and dropped at its end."""
 
-    length = 1
-    empty = Tally.empty({}, ())
+    def __init__(self, state: Leaves, traces: Traces, data: ValidationData, context: Context):
+        self._state, self._traces, self._context = state, traces, context
+        self._executor = Executor(traces, context, is_fused=False, donates=False)
+        self._own: dict[int, Any] = {}
+        # A short last batch would else be compiled in the closing evaluation.
+        if isinstance(data.reader, Iterated):
+            found = self._search(data)
+        else:
+            found = list(data.read(data.length - 1)) if data.length else []
+        for batch in found:
+            self._executor.program(state.take(), batch)
 
-    def __init__(self, step: Step, arrays: Any) -> None:
-        self._step, self._arrays = step, arrays
+    @property
+    def loss(self) -> tuple[str | None, object]:
+        traced = next(iter(self._traces.done.values()), None)
+        return (traced.loss_checksum, traced.batch_shapes) if traced else (None, None)
 
-    def can_add_to(self, tally: Tally) -> bool:
-        return True
+    def begin(self) -> None:
+        self._own, self._executor.tally = self._state.fresh_metrics(), None
 
-    def __call__(self, leaves: list[Any], tally: Tally, block: Any, count: int) -> Tally:
-        batch = looked_up(jax.tree.map(lambda one: jnp.asarray(one[0]), block), self._arrays)
-        leaves[:], metrics = self._step(leaves, batch)
-        return tally.add(metrics, metrics, batch)
+    def run(self, cursor: Batches, count: int) -> Ran:
+        before = self._state.take()
+        leaves = [self._own.get(index, leaf) for index, leaf in enumerate(before)]
+        ran = self._executor.run(leaves, cursor, count)
+        self._own = changed(before, leaves)
+        return ran
 
+    def metrics(self) -> dict[str, Any]:
+        return self._traces.metrics(self._executor.tally)
 
-def looked_up(batch: Any, arrays: Any) -> Any:
-    if arrays is None:
-        return batch
-    return jax.tree.map(
-        lambda one: one.at[batch].get(mode="promise_in_bounds", wrap_negative_indices=False), arrays
-    )
+    def undo(self) -> None:
+        self._own = {}
+
+    def _search(self, data: ValidationData) -> list[Any]:
+        clock, found = self._context.clock, dict[Hashable, Any]()
+        began = clock.now()
+        for batch in data.read():
+            found[shape_of(batch)] = batch
+            [may_go_on] = self._context.devices.agree([clock.now() - began < _SEARCH_SECS])
+            if len(found) > 2 or not may_go_on:
+                logger.warning(
+                    "%s: each new shape of batch is compiled when it first comes, which no time is "
+                    "kept for. If its batches differ in shape, pad them, or give `reserve`.",
+                    data.name,
+                )
+                break
+        return list(found.values())[:2]

@@ -4,49 +4,88 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from budget.store.checkpoints import LEAST_PART_BYTES, frozen_name
-from tpu.backends.jax import checkpoint
+from tpu.backends.jax import archive
 from tpu.backends.jax.devices import Devices, is_spread, on_the_host
-from tpu.backends.jax.trainee import Trainee
-from tpu.state.matching import Entry, Side, match
+from tpu.backends.protocols import Trainee
+from tpu.data.batches import Rules
+from tpu.state.checkpoint import State, Write, size_of
+from tpu.state.matching import Entry
 
 
-class State:
+class PureTrainee(Trainee, Protocol):
+    """A model as leaves and pure steps. The leaves are in one order from a `build` to the next."""
+
+    @property
+    def rules(self) -> Rules: ...
+
+    def given_names(self) -> Mapping[int, str]:
+        """Those of the leaves that have one beside their key, by index."""
+
+    def arrays(self) -> list[Any]:
+        """Those that it has before it is built, for their shardings."""
+
+    def build(self, batch: Any) -> list[Entry]:
+        """Creates whatever state is missing, given the shapes of a batch, and lists all of it."""
+
+    def read(self) -> Iterator[Any]: ...
+
+    def write(self, leaves: Iterable[tuple[int, Any]]) -> None:
+        """Takes each leaf that is to change, with its index."""
+
+    def holding(self, leaves: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+        """Lends the model these values."""
+
+    def train_step(self, leaves: list[Any], batch: Any) -> tuple[list[Any], dict[str, Any]]: ...
+
+    def test_step(self, leaves: list[Any], batch: Any) -> tuple[list[Any], dict[str, Any]]: ...
+
+    def reset_metrics(self) -> None: ...
+
+    def rates(self) -> dict[str, float]:
+        """The learning rates, by their columns."""
+
+    def note_written(self, indices: Collection[int]) -> None:
+        """Says which leaves the train step changes."""
+
+
+class Leaves(State):
     """Between two calls the model holds the state, so hooks may read it and change it.
 
     Attributes:
-        entries: What each leaf is.
+        written: The indices of the leaves that training changes.
     """
 
-    def __init__(self, trainee: Trainee, entries: list[Entry], devices: Devices) -> None:
-        self.entries = entries
-        self._trainee, self._devices = trainee, devices
+    def __init__(self, trainee: PureTrainee, entries: list[Entry], devices: Devices) -> None:
+        self._trainee, self._entries, self._devices = trainee, entries, devices
         self._shardings = [devices.sharding_for(leaf) for leaf in trainee.read()]
         self._ours: list[Any] = [None] * len(entries)
-        self._part: tuple[str, dict[Entry, jax.Array]] | None = None
+        self._seen: list[Any] = []
+        self.written: Collection[int] = range(len(entries))
+        # An infinity that a weight begins with may be a mask, put there on purpose.
+        self._was_finite = self._survey()[:, 1].astype(bool)
+
+    @property
+    def entries(self) -> list[Entry]:
+        return self._entries
 
     def take(self) -> list[jax.Array]:
         """The leaves. One that another hand has put there is copied first, one at a time."""
-        if any(
-            leaf is not ours for leaf, ours in zip(self._trainee.read(), self._ours, strict=True)
-        ):
-            sources = zip(self._trainee.read(), self._ours, self._shardings, strict=True)
-            self.put(
-                leaf if leaf is ours else self._devices.copy(leaf, sharding)
-                for leaf, ours, sharding in sources
-            )
+        pairs = enumerate(zip(self._trainee.read(), self._ours, strict=True))
+        if foreign := {index for index, (leaf, ours) in pairs if leaf is not ours}:
+            leaves = enumerate(self._trainee.read())
+            self._write((at, self._copy(at, leaf)) for at, leaf in leaves if at in foreign)
         return list(self._ours)
 
-    def put(self, leaves: Any) -> None:
-        self._trainee.write(leaves)
-        self._ours = list(self._trainee.read())
+    def put(self, leaves: Iterable[Any]) -> None:
+        self._write(enumerate(leaves))
 
     def fresh_metrics(self) -> dict[int, jax.Array]:
         """By index, the leaves that a reset of the metrics would give. It resets nothing."""
@@ -56,11 +95,18 @@ class State:
         self.put(before)
         return changed(before, after)
 
-    @contextlib.contextmanager
-    def unchanged(self) -> Iterator[None]:
-        before = [self._devices.copy(leaf, leaf.sharding) for leaf in self.take()]
-        yield
-        self.put(before)
+    def snapshot(self) -> Callable[[], None]:
+        kept = [self._copy(index, leaf) for index, leaf in enumerate(self.take())]
+        return lambda: self.put(self._copy(*pair) for pair in enumerate(kept))
+
+    def weights(self) -> list[np.ndarray]:
+        return [np.array(on_the_host(leaf)) for leaf in self._floats()]
+
+    def weights_are_finite(self) -> bool:
+        return bool(self._survey()[self._was_finite, 1].all())
+
+    def checksum(self) -> object:
+        return self._survey().tobytes()
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:
@@ -72,17 +118,89 @@ class State:
         with self._trainee.holding(leaves):
             yield
 
-    def survey(self) -> np.ndarray:
-        """For each weight of floats: the sum of its squares, and whether all of it is finite."""
-        weights = [
+    def frozen(self) -> dict[Entry, Callable[[], Any]]:
+        return {
+            entry: functools.partial(np.asarray, leaf)
+            for index, (entry, leaf) in enumerate(self._by_entry().items())
+            if entry.group == "weights" and index not in self.written and not is_spread(leaf)
+        }
+
+    def has_changed(self, entries: Collection[Entry]) -> bool:
+        """An array never changes, so only another one can be a change."""
+        seen, self._seen = self._seen, list(self._by_entry(entries).values())
+        return list(map(id, seen)) != list(map(id, self._seen))
+
+    def bytes_for_a_copy(self, entries: Collection[Entry]) -> float:
+        is_whole = not any(map(is_spread, self._by_entry(entries).values()))
+        return size_of(entries) if is_whole else math.inf
+
+    def writer(self, entries: Collection[Entry], *, copies: bool) -> Write:
+        """If a leaf is spread, all processes must call it. The chief alone writes the others."""
+        leaves, is_chief = self._by_entry(entries), self._devices.is_chief
+        spread = {entry: leaf for entry, leaf in leaves.items() if is_spread(leaf)}
+        own = {entry: leaf for entry, leaf in leaves.items() if is_chief and entry not in spread}
+        if copies:  # On the host, since the next loop uses the device's arrays up.
+            jax.copy_to_host_async(list(own.values()))
+            own = {entry: np.array(leaf) for entry, leaf in own.items()}
+
+        def write(folder: str) -> None:
+            if spread:
+                archive.write_spread(folder, spread, self._devices)
+            archive.write(folder, own)
+
+        return write
+
+    def index(self, frozen: Collection[Entry]) -> dict[str, Any]:
+        spread = {entry: None for entry, leaf in self._by_entry().items() if is_spread(leaf)}
+        own = [entry for entry in self.entries if entry not in spread and entry not in frozen]
+        return archive.index(own=own, frozen=frozen, spread=spread)
+
+    def assign(self, values: Iterable[tuple[Entry, Entry, Any]], folder: str) -> None:
+        indices = {entry: index for index, entry in enumerate(self.entries)}
+        self.take()
+
+        def whole() -> Iterator[tuple[Entry, Any]]:
+            spread = {}
+            for entry, source, value in values:
+                if value is None:
+                    spread[source] = entry
+                else:
+                    yield entry, value
+            if spread:
+                shardings = {one: self._shardings[indices[spread[one]]] for one in spread}
+                for source, value in archive.read_spread(folder, shardings).items():
+                    yield spread[source], value
+
+        self._write(
+            (indices[entry], self._copy(indices[entry], value.astype(entry.dtype)))
+            for entry, value in whole()
+        )
+
+    def _write(self, leaves: Iterable[tuple[int, Any]]) -> None:
+        self._ours = [None] * len(self.entries)  # Or each old leaf would live on until the end.
+        self._trainee.write(leaves)
+        self._ours = list(self._trainee.read())
+
+    def _copy(self, index: int, leaf: Any) -> jax.Array:
+        return self._devices.copy(leaf, self._shardings[index])
+
+    def _by_entry(self, entries: Collection[Entry] | None = None) -> dict[Entry, Any]:
+        leaves = dict(zip(self.entries, self.take(), strict=True))
+        return leaves if entries is None else {entry: leaves[entry] for entry in entries}
+
+    def _floats(self) -> list[jax.Array]:
+        return [
             leaf
             for entry, leaf in zip(self.entries, self.take(), strict=True)
             if entry.group == "weights" and jnp.issubdtype(leaf.dtype, jnp.floating)
         ]
-        return np.array(self._survey(weights)).reshape(-1, 2)
+
+    def _survey(self) -> np.ndarray:
+        """For each weight of floats: the sum of its squares, and whether all of it is finite."""
+        return np.array(self._surveyor(self._floats())).reshape(-1, 2)
 
     @functools.cached_property
-    def _survey(self) -> Callable[[list[jax.Array]], jax.Array]:
+    def _surveyor(self) -> Callable[[list[jax.Array]], jax.Array]:
         def of(weight: jax.Array) -> list[jax.Array]:
             return [jnp.square(weight.astype("float32")).sum(), jnp.isfinite(weight).all()]
 
@@ -90,44 +208,6 @@ class State:
             lambda weights: jnp.array(list(map(of, weights)), "float32"),
             out_shardings=self._devices.replicated,
         )
-
-    def parts(self, written: Collection[int]) -> dict[str, Callable[[str], None]]:
-        """The weights that the step leaves alone, if they are worth a part."""
-        frozen = {
-            entry: leaf
-            for index, (entry, leaf) in enumerate(zip(self.entries, self.take(), strict=True))
-            if entry.group == "weights" and index not in written and not is_spread(leaf)
-        }
-        if sum(leaf.nbytes for leaf in frozen.values()) < LEAST_PART_BYTES:
-            self._part = None
-            return {}
-        _, known = self._part or (None, {})
-        if list(map(id, known.values())) != list(map(id, frozen.values())):  # Arrays never change.
-            name = frozen_name((entry, checkpoint.raw(leaf)) for entry, leaf in frozen.items())
-            self._part = name, frozen
-        assert self._part
-        return {self._part[0]: lambda folder: checkpoint.write_arrays(folder, frozen)}
-
-    def to_save(self, notes: Mapping[str, Any]) -> checkpoint.Contents:
-        part, frozen = self._part or (None, {})
-        leaves = dict(zip(self.entries, self.take(), strict=True))
-        rest = {entry: leaf for entry, leaf in leaves.items() if entry not in frozen}
-        return checkpoint.Contents(notes, rest, part, list(frozen))
-
-    def restore(self, stored: checkpoint.Stored, traits: Mapping[Any, Any]) -> None:
-        """Checks every shape before it assigns anything, so that a misfit changes nothing."""
-        sides = Side(self.entries, traits), Side(stored.entries, stored.notes.get("traits"))
-        pairs = match(*sides, stored.folder)
-        shardings = dict(zip(self.entries, self._shardings, strict=True))
-        spread = stored.read_spread({pairs[entry]: shardings[entry] for entry in pairs})
-
-        def restored(entry: Entry, leaf: Any) -> jax.Array:
-            if source := pairs.get(entry):
-                value = spread.pop(source) if source in spread else stored.take(source)
-                leaf = value.astype(leaf.dtype)
-            return self._devices.copy(leaf, shardings[entry])
-
-        self.put(map(restored, self.entries, self._trainee.read()))
 
 
 def changed(before: list[jax.Array], after: list[jax.Array]) -> dict[int, jax.Array]:

@@ -6,6 +6,7 @@ the process, which every later step on a CPU pays for.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,13 +15,85 @@ import numpy as np
 import tensorflow as tf
 
 from budget.errors import UsageError
+from tpu.backends.tensorflow.replicas import Replicas
+from tpu.data.arrays import Arrays
+from tpu.data.batches import holds_text
+from tpu.data.inputs import empty_dataset
+from tpu.data.order import Order
+from tpu.data.stream import Reader
+from tpu.data.tfdata.blocks import plain
 
-# AutoGraph has nothing to convert here, and takes a fifth of a second to find that out.
-plain = tf.autograph.experimental.do_not_convert
+# Python hands over whole epochs of row numbers, about this many, so that it is seldom called.
+_ROWS_AT_ONCE = 1 << 15
+_MAX_EPOCHS_AT_ONCE = 64
 
 
-def dataset(next_pass: Callable[[], Iterator[Any]], spec: Any) -> tf.data.Dataset:
-    """Calls `next_pass` each time that it is opened. A pass that is still open then ends."""
+def of_passes(
+    name: str,
+    reader: Reader,
+    batches: list[Any],
+    next_pass: Callable[[], Iterator[Any]],
+    replicas: Replicas,
+) -> tf.data.Dataset:
+    """A dataset that calls `next_pass` each time that it is opened. `batches` are the first."""
+    if replicas.is_remote:
+        raise UsageError(
+            f"{name}: the TPU's hosts cannot read this process's memory. Expected a "
+            "tf.data.Dataset, or run on the TPU's own machine with tpu='local'."
+        )
+    if not batches:
+        raise empty_dataset(name)
+    is_even = replicas.is_tpu  # It needs one size, and TensorFlow refuses a batch of another.
+    if isinstance(reader, Arrays):
+        is_even = len(set(reader.sizes)) == 1
+        if replicas.is_tpu and not is_even:
+            raise UsageError(
+                f"{name}: a TPU needs batches of one size, so expected a multiple of "
+                f"{reader.batch_size} examples, got {reader.examples:,}."
+            )
+    try:
+        spec = tf.nest.map_structure(functools.partial(_spec, is_even), *batches)
+    except (TypeError, ValueError):
+        shapes = [tf.nest.map_structure(np.shape, batch) for batch in batches[:2]]
+        raise UsageError(
+            f"{name}: expected the same parts in every batch, got shapes such as {shapes}."
+        ) from None
+    return _dataset(next_pass, spec)
+
+
+def _spec(is_even: bool, *arrays: np.ndarray) -> tf.TensorSpec:
+    """What these arrays have in common."""
+    dims = zip(*(array.shape for array in arrays), strict=True)
+    size, *shape = (sizes[0] if len(set(sizes)) == 1 else None for sizes in dims)
+    dtype = tf.string if holds_text(arrays[0]) else np.result_type(*{one.dtype for one in arrays})
+    return tf.TensorSpec([size if is_even else None, *shape], dtype)
+
+
+def of_rows(arrays: Arrays, order: Order, first: int) -> tf.data.Dataset:
+    """The row numbers of each batch, from batch `first` on and without end."""
+    epoch, index = divmod(first, arrays.length)
+    epochs = min(max(1, _ROWS_AT_ONCE // arrays.examples), _MAX_EPOCHS_AT_ONCE)
+
+    def rows(chunk: np.int64) -> np.ndarray:
+        start = epoch + int(chunk) * epochs
+        return np.concatenate(
+            [
+                arrays.rows(order, one, index if one == epoch else 0)
+                for one in range(start, start + epochs)
+            ]
+        ).astype(np.int32)
+
+    def chunk(number: tf.Tensor) -> tf.Tensor:
+        return tf.ensure_shape(tf.numpy_function(rows, [number], tf.int32, stateful=False), [None])
+
+    chunks = tf.data.Dataset.counter().map(plain(chunk)).prefetch(1)
+    options = tf.data.Options()
+    options.autotune.enabled = False  # It times each element, which is most of the work here.
+    return chunks.rebatch(np.roll(arrays.sizes, -index), drop_remainder=True).with_options(options)
+
+
+def _dataset(next_pass: Callable[[], Iterator[Any]], spec: Any) -> tf.data.Dataset:
+    """A pass that is still open ends when the next one begins."""
     specs = tf.nest.flatten(spec)
     numbers = itertools.count()
     open_passes: dict[int, Iterator[Any]] = {}

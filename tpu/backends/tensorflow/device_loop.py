@@ -5,35 +5,45 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
 from budget.timing.clock import Clock
-from tpu.backends.tensorflow.cursor import Cursor
+from tpu.backends.protocols import Ran
 from tpu.backends.tensorflow.forms import INT, MAX_COUNT, UNROLL, Form
 from tpu.backends.tensorflow.steps import trace
-from tpu.backends.tensorflow.stopwatch import Stopwatch
+from tpu.data.tfdata.cursor import Cursor
+from tpu.data.tfdata.repeatability import tensorflow_keeps_order
 
 # XLA never sees the stop flag change, so one pass through the body lasts this long at most.
 MAX_RUN_SECS = 0.4
 
 
-class Ran(NamedTuple):
-    steps: int
-    ended: bool
-    compiled: bool
-    error: Exception | None = None
-    waited_secs: float | None = None
+class Stopwatch:
+    """Reads the host's clock twice for each item, which is a batch or a block."""
 
-    def then(self, later: Ran) -> Ran:
-        """This run of a loop and the next, as one."""
-        waits = [secs for secs in (self.waited_secs, later.waited_secs) if secs is not None]
-        return later._replace(
-            steps=self.steps + later.steps,
-            compiled=self.compiled or later.compiled,
-            waited_secs=sum(waits) if waits else None,
-        )
+    def __init__(self) -> None:
+        with tf.device("CPU:0"):
+            self._secs = tf.Variable(0.0, dtype=tf.float64, trainable=False, name="waited")
+
+    @classmethod
+    def if_possible(cls) -> Stopwatch | None:
+        """After `enable_op_determinism`, TensorFlow refuses to read the clock."""
+        return None if tensorflow_keeps_order() else cls()
+
+    def reset(self) -> None:
+        self._secs.assign(0.0, read_value=False)
+
+    def time(self, fetch: Callable[[], Any]) -> Any:
+        with tf.control_dependencies([began := tf.timestamp()]):
+            item = fetch()
+        with tf.control_dependencies(tf.nest.flatten(item, expand_composites=True)):
+            self._secs.assign_add(tf.timestamp() - began, read_value=False)
+        return item
+
+    def read(self) -> tf.Tensor:
+        return self._secs.read_value()
 
 
 class Waiting:

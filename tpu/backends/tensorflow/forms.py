@@ -16,11 +16,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tpu.backends.tensorflow.blocks import Block, Blocks, why_not_stackable
-from tpu.backends.tensorflow.repeatability import DRAWS
 from tpu.backends.tensorflow.replicas import Replicas
-from tpu.backends.tensorflow.source import Sample
 from tpu.backends.tensorflow.steps import Step, trace_for_xla
+from tpu.data.tfdata.blocks import Block, Blocks, Sample, why_not_stackable
+from tpu.data.tfdata.repeatability import DRAWS
 
 BLOCK_FORMS = ("fused", "unrolled")
 _NEED_THE_HOST = {"EagerPyFunc", "PyFunc", "PyFuncStateless", "PrintV2", "WriteSummary"}
@@ -197,16 +196,10 @@ def why_not(name: str, step: Step, replicas: Replicas, sample: Sample | None) ->
     return why_not_stackable(step.spec, sample)
 
 
-def blocks_of(name: str | None, layout: Blocks | None) -> Blocks | None:
-    """How this form wants its batches stacked, if it does."""
-    # A block of one batch would only be a copy of it, so the form is then `xla` over again.
-    return layout if layout and layout.length > 1 and name in BLOCK_FORMS else None
-
-
 def make(
-    name: str, step: Step, replicas: Replicas, layout: Blocks | None, look_up: LookUp | None = None
+    name: str, step: Step, replicas: Replicas, blocks: Blocks | None, look_up: LookUp | None = None
 ) -> Form:
-    if blocks := blocks_of(name, layout):
+    if blocks and blocks.length > 1 and name in BLOCK_FORMS:  # With 1, it is `xla` over again.
         return (Fused if name == "fused" else Unrolled)(step, blocks, look_up)
     # A TPU compiles the replicated step with XLA by itself.
     return Form(step, name != "graph" and not replicas.is_tpu, look_up)

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
-import logging
 import os
 import subprocess
 import sys
 from collections.abc import Iterator
-
-from absl import logging as absl_logging
 
 from tpu.backends import gpus
 
@@ -26,25 +22,16 @@ for line in sys.stdin.buffer:
 
 
 @contextlib.contextmanager
-def saving() -> Iterator[None]:
-    def is_news(record: logging.LogRecord) -> bool:
-        return not str(record.msg).startswith("Sharding callback")
-
-    absl_logging.get_absl_logger().addFilter(is_news)
-    try:
-        yield
-    finally:
-        absl_logging.get_absl_logger().removeFilter(is_news)
-
-
-def import_keras() -> None:
-    """With its back end. On a machine with a GPU every line is shown: one may say why it idles."""
+def importing() -> Iterator[None]:
+    """On a machine with a GPU every line is shown: one may say why it idles."""
     if "TF_CPP_MIN_LOG_LEVEL" in os.environ or gpus.are_offered():
+        yield
         return
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
     with _sifted():
-        if importlib.import_module("keras").backend.backend() == "tensorflow":
-            importlib.import_module("tensorflow").config.list_physical_devices()
+        yield
+        if tensorflow := sys.modules.get("tensorflow"):
+            tensorflow.config.list_physical_devices()
 
 
 @contextlib.contextmanager

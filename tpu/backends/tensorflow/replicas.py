@@ -2,37 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from budget.errors import UsageError
-from tpu.backends.tensorflow import tpu_variables
-from tpu.backends.tensorflow.pipeline import runs_python
+from budget.errors import DeviceLostError, UsageError
+from tpu import cloud
+from tpu.backends import workers
+from tpu.data.tfdata.pipeline import runs_python, static_batch_size
 
 _FEWEST_AGREED = 16  # Values are padded to a power of two from here on: few sizes, few traces.
+_PEER_ERRORS = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
 _Policy = tf.data.experimental.AutoShardPolicy
 
 
 class Replicas:
-    """A strategy, as the runner needs it.
+    """A strategy, as a `Cluster`.
 
     Attributes:
         is_local: Whether there is no strategy, so that batches are plain tensors.
         is_remote: Whether other machines read the input, as the hosts of a TPU pod do.
-        many_workers: Whether other processes train alongside this one.
+        cloud_tpu: The named TPU behind it, if there is one.
     """
 
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        self.strategy = strategy
+        self.strategy, self.scope = strategy, strategy.scope
+        self.cloud_tpu = cloud.tpu_of(strategy)
         self.count = strategy.num_replicas_in_sync
         self.is_tpu = isinstance(
             strategy, tf.distribute.TPUStrategy | tf.distribute.experimental.TPUStrategy
         )
         if self.is_tpu:
-            tpu_variables.let_numpy_read_them()
+            _let_numpy_read_tpu_variables()
         self.is_remote = self.is_tpu and any(
             tf.DeviceSpec.from_string(device).job not in (None, "localhost")
             for device in strategy.extended.worker_devices
@@ -61,7 +65,24 @@ class Replicas:
         padded[: len(values)] = values
         return self._gather(tf.constant(padded)).numpy().min(axis=0)[: len(values)].tolist()
 
-    def hosts_answer(self) -> bool:
+    @contextlib.contextmanager
+    def naming_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except (tf.errors.OpError, OSError) as error:
+            if self.cloud_tpu and (how := self.cloud_tpu.how_lost()):
+                raise DeviceLostError(f"The TPU is {how}. Nothing more can be saved.") from error
+            aborted = isinstance(error, _PEER_ERRORS) or "Collective ops is aborted" in str(error)
+            # The API may not know yet, and a host that dies in a call gives errors of many kinds.
+            if self.is_remote and (aborted or not self._hosts_answer()):
+                raise DeviceLostError(
+                    "A host of the TPU is gone. Nothing more can be saved."
+                ) from error
+            if self.many_workers and aborted:
+                raise workers.lost(error) from error
+            raise
+
+    def _hosts_answer(self) -> bool:
         """Whether the host of each replica still takes work."""
         devices = map(tf.DeviceSpec.from_string, self.strategy.extended.worker_devices)
         hosts = {device.replace(device_type="CPU", device_index=0) for device in devices}
@@ -162,8 +183,15 @@ def _policy(dataset: tf.data.Dataset) -> Any:
     return dataset.options().experimental_distribute.auto_shard_policy
 
 
-def static_batch_size(spec: Any) -> int | None:
-    """The size of every batch, if the spec fixes it."""
-    shapes = [getattr(leaf, "shape", tf.TensorShape([])) for leaf in tf.nest.flatten(spec)]
-    sizes = {shape[0] if shape.rank else None for shape in shapes if shape.rank != 0}
-    return sizes.pop() if len(sizes) == 1 else None
+def _let_numpy_read_tpu_variables() -> None:
+    """Keras reads a variable through `__array__`: to save the model, or to get a learning rate.
+
+    A TPU's variable has no such method. The one that it borrows looks for the value on the host,
+    and fails with "Device ... is not found".
+    """
+    from tensorflow.python.distribute.tpu_values import TPUVariableMixin
+
+    def as_array(variable: Any, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(variable.numpy(), dtype)
+
+    TPUVariableMixin.__array__ = as_array

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from budget.errors import first_line
 from budget.overrides import overrides
 from tpu.backends.tensorflow.computation import READS, StepGraph
 from tpu.backends.tensorflow.replicas import Replicas
 from tpu.backends.tensorflow.returned import Returned
 from tpu.backends.tensorflow.xla_cache import stable_names
-from tpu.data.batches import with_nones
 from tpu.keras import internals, state
+from tpu.keras.inputs import with_nones
 from tpu.metrics import flat, settled
 from tpu.state.computation import Role
 
@@ -34,10 +35,25 @@ def trace_for_xla(label: str, function: Callable[..., Any], *specs: Any) -> Any:
         return compiled.get_concrete_function(*specs)
 
 
-def build(model: keras.Model, spec: Any, replicas: Replicas) -> None:
-    """Creates the variables of the model, its metrics and its optimizer, and reads no batch."""
+@contextlib.contextmanager
+def built(model: keras.Model, spec: Any, replicas: Replicas) -> Iterator[None]:
+    """Creates the variables of the model, its metrics and its optimizer, for a block that traces.
+
+    That reads no batch, and fails for some models whose real step works, such as one with ragged
+    input. If the block fails too, its error is the better one, and this one goes with it.
+    """
+    failure = _build_symbolically(model, spec, replicas)
+    try:
+        yield
+    except Exception as error:
+        if failure:
+            error.add_note(f"Before that, building the model had failed: {first_line(failure)}")
+        raise
+
+
+def _build_symbolically(model: keras.Model, spec: Any, replicas: Replicas) -> Exception | None:
     if overrides(model, keras.Model, "train_step") and replicas.is_local and not model.run_eagerly:
-        return  # It may have no `call`, or other optimizers. Tracing builds what it does use.
+        return None  # It may have no `call`, or other optimizers. Tracing builds what it does use.
 
     class Forward(keras.Operation):
         def call(self, batch: Any) -> Any:
@@ -49,12 +65,15 @@ def build(model: keras.Model, spec: Any, replicas: Replicas) -> None:
     def symbol(leaf: Any) -> Any:
         return keras.KerasTensor(leaf.shape, leaf.dtype.name) if hasattr(leaf, "shape") else None
 
+    failure = None
     with replicas.strategy.scope():
-        # If the model is at fault, its real step fails the same way, with a better traceback.
-        with contextlib.suppress(Exception):
+        try:
             Forward().compute_output_spec(tf.nest.map_structure(symbol, spec))
+        except Exception as error:
+            failure = error
         if model.built and model.optimizer is not None and not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
+    return failure
 
 
 class Step:

@@ -1,4 +1,4 @@
-"""Chooses and connects the strategy, and settles what else must come before the model."""
+"""Chooses and connects the strategy, and says why a GPU is not used."""
 
 from __future__ import annotations
 
@@ -16,9 +16,8 @@ from budget.errors import UsageError, extra, first_line, shown
 from budget.log import logger
 from budget.timing.clock import Clock
 from tpu import cloud
-from tpu.backends import workers
-from tpu.backends.tensorflow import gpu
-from tpu.keras import defaults
+from tpu.backends import gpus, workers
+from tpu.data.tfdata.repeatability import tensorflow_keeps_order
 from tpu.options import SetupOptions
 
 _REACH_SECS = 5.0
@@ -53,14 +52,14 @@ def set_up(
     else:
         strategy = tf.distribute.get_strategy()
     logger.info("Strategy: %s (%s), %d in sync.", kind, why, strategy.num_replicas_in_sync)
-    defaults.apply(options.precision, options.seed)
     return strategy
 
 
 def choose(options: SetupOptions) -> tuple[str, str]:
     """The kind of strategy, and the reason for it. It makes no network call."""
     if options.strategy == "gpu":
-        gpu.require_one()
+        if not _gpu_count():
+            raise gpus.none_found("tensorflow", _why_no_gpu())
     elif options.strategy != "auto":
         return options.strategy, "as asked"
     elif options.tpu or options.tpu_zone:
@@ -73,9 +72,9 @@ def choose(options: SetupOptions) -> tuple[str, str]:
         return "multi_worker", f"TF_CONFIG names {count} workers"
     if tf.config.list_physical_devices("TPU"):
         return "tpu", "a TPU is visible"
-    if (gpus := gpu.count()) > 1:
-        return "mirrored", f"{gpus} GPUs are visible"
-    return "default", "one GPU is visible" if gpus else "no accelerator is visible"
+    if (count := _gpu_count()) > 1:
+        return "mirrored", f"{count} GPUs are visible"
+    return "default", "one GPU is visible" if count else "no accelerator is visible"
 
 
 def _multi_worker() -> tf.distribute.Strategy:
@@ -166,3 +165,25 @@ def _require_reachable(address: str) -> None:
             f"No TPU answers at {shown(address)} ({error}). Expected a TensorFlow worker at "
             "grpc://HOST:8470 on each host of a TPU that is running, in this network."
         ) from None
+
+
+def warn_of_an_idle_gpu() -> None:
+    if gpus.are_offered() and not tf.config.list_physical_devices("GPU"):
+        gpus.warn_of_an_idle_one("tensorflow", _why_no_gpu())
+
+
+def gpu_caveats() -> list[str]:
+    return [gpus.UNORDERED] if _gpu_count() and not tensorflow_keeps_order() else []
+
+
+def _why_no_gpu() -> str:
+    """TensorFlow gives its reason only in its log, which is left whole on a machine with a GPU."""
+    if not gpus.are_offered():
+        return "the machine has none, or CUDA_VISIBLE_DEVICES hides it"
+    if not tf.test.is_built_with_gpu_support():
+        return "this build has no GPU support"
+    return "its own lines above say why, unless TF_CPP_MIN_LOG_LEVEL hides them"
+
+
+def _gpu_count() -> int:
+    return len(tf.config.get_visible_devices("GPU"))

@@ -7,9 +7,7 @@ import numpy as np
 from tensorflow.data import Dataset
 
 import tpu
-from budget.timing.clock import Clock
-from tests.tpu.helpers import fit, make_tape
-from tpu.backends.tensorflow.runner import TensorFlowRunner
+from tests.tpu.helpers import fit, make_tape, runner_for
 
 
 def arrays(batch_size=4, seed=1):
@@ -25,7 +23,7 @@ def job(data, steps, **options):
 
 
 def runner_of(data, form="graph", resumes=False):
-    runner = TensorFlowRunner(tpu.Task(make_tape(), data), form, Clock())
+    runner = runner_for(tpu.Task(make_tape(), data), form)
     if resumes:
         runner.restore(".")
     return runner

@@ -19,8 +19,7 @@ import tensorflow as tf
 import budget
 import tpu
 from budget.errors import DeviceLostError
-from tpu.backends.tensorflow import faults
-from tpu.backends.tensorflow.runner import TensorFlowRunner
+from tests.tpu.helpers import runner_for
 
 HOST = "/job:worker/replica:0/task:0/device:"
 
@@ -54,7 +53,7 @@ def runner_of(strategy, seed, change=lambda data: data):
         model.compile(keras.optimizers.Adam(use_ema=True), "mse", metrics=["mae"])
     examples = tf.data.Dataset.from_tensor_slices((np.ones((64, 4), "f"), np.ones((64, 1), "f")))
     data = change(examples.shuffle(64).batch(8, drop_remainder=True))
-    return TensorFlowRunner(tpu.Task(model, data), "auto", budget.ManualClock())
+    return runner_for(tpu.Task(model, data), "auto", budget.ManualClock())
 
 
 def kernels(runner):
@@ -77,7 +76,7 @@ def drive(strategy, workers_pid):
     copies, part = [], type(first.model.layers[0].kernel.value.values[0])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(part, "numpy", lambda one, real=part.numpy: copies.append(one) or real(one))
-        with first.program.state.unchanged():
+        with first.unchanged():
             first.model.layers[0].kernel.assign(np.zeros((4, 8)))
     np.testing.assert_array_equal(kernels(first), kernels(second))
     kernel_and_slots = 4
@@ -90,13 +89,13 @@ def drive(strategy, workers_pid):
         runner_of(strategy, 0, generated)
 
     mistake = pytest.raises(tf.errors.InvalidArgumentError)
-    with mistake, faults.named(None, first.replicas), tf.device(HOST + "CPU:0"):
+    with mistake, first.backend.cluster.naming_faults(), tf.device(HOST + "CPU:0"):
         tf.debugging.check_numerics(np.nan, "Not a lost host.").numpy()
 
     os.kill(workers_pid, signal.SIGKILL)
     with pytest.raises(DeviceLostError):
         first.weights_are_finite()
-    with pytest.raises(DeviceLostError), faults.named(None, first.replicas):
+    with pytest.raises(DeviceLostError), first.backend.cluster.naming_faults():
         raise tf.errors.InternalError(None, None, "What a host gives that dies within a call.")
 
 

@@ -9,13 +9,12 @@ import tensorflow as tf
 from tensorflow.data import Dataset
 
 import budget
+import tpu
 from tests import towers
 from tests.tpu.backends.tensorflow.jobs import job, runner_of
-from tests.tpu.helpers import fit, make_data, make_model, make_tape
+from tests.tpu.helpers import fit, make_data, make_model, make_tape, runner_for
 from tpu.backends.tensorflow import steps
-from tpu.backends.tensorflow.datasets import added_up
 from tpu.backends.tensorflow.replicas import Replicas
-from tpu.data.checksums import PassSums
 
 
 @pytest.mark.parametrize(
@@ -34,8 +33,8 @@ def test_towers_that_change_places_get_their_own_values_or_a_refusal(
 
 def step_of(model, spec=None):
     spec, replicas = spec or make_data().element_spec, Replicas(model.distribute_strategy)
-    steps.build(model, spec, replicas)
-    return steps.Step(model, "train_step", spec, replicas)
+    with steps.built(model, spec, replicas):
+        return steps.Step(model, "train_step", spec, replicas)
 
 
 def with_loss(loss, dropout=0.1, **options):
@@ -117,9 +116,10 @@ def test_a_validation_set_is_known_by_its_examples_in_any_order_and_batches():
     def checksum(labels, size=4):
         text = tf.strings.as_string(tf.range(8))
         examples = Dataset.from_tensor_slices(({"text": text, "none": tf.zeros((8, 0))}, labels))
-        list(added_up(examples.shuffle(8).batch(size), sums := PassSums("validation")))
-        sums.end()
-        return sums.setting()["validation"].value
+        (tape := make_tape()).test_step = lambda _: {"loss": 0.0}
+        runner = runner_for(tpu.Task(tape, make_data(), examples.shuffle(8).batch(size)))
+        assert runner.evaluate(0, 9).exhausted
+        return runner.settings()["validation"].value
 
     labels = np.arange(8) % 2
     assert checksum(labels) == checksum(labels, size=3) != checksum(1 - labels)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tests.processes import run
 from tests.tpu.helpers import fit, make_data, make_model, scope
-from tpu.backends.tensorflow import cursor
+from tpu.data.tfdata import cursor
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_a_freeing_thread_that_terminates_at_exit_leaves_the_exit_status_alone()
 import atexit, ctypes, threading, time, tensorflow as tf
 exiting = threading.Event()
 atexit.register(lambda: (exiting.set(), time.sleep(0.5)))  # The first to register runs last.
-from tpu.backends.tensorflow.cursor import Cursor
+from tpu.data.tfdata.cursor import Cursor
 
 class Terminates:
     def __del__(self):

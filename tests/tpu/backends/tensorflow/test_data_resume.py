@@ -10,14 +10,12 @@ from tensorflow.data import Dataset
 
 import budget
 import tpu
-from budget.timing.clock import Clock
 from tests.simulation import summary
 from tests.tpu.backends.tensorflow.jobs import arrays, bare_job, job, runner_of
-from tests.tpu.helpers import fit, make_tape, scope, unknown_length
-from tpu.backends.tensorflow import bookmark
-from tpu.backends.tensorflow.feed import Feed
-from tpu.backends.tensorflow.pipeline import Pipeline
-from tpu.backends.tensorflow.runner import TensorFlowRunner
+from tests.tpu.helpers import fit, make_tape, runner_for, scope, unknown_length
+from tpu.data.tfdata import bookmark
+from tpu.data.tfdata.cursor import Cursor
+from tpu.data.tfdata.pipeline import Pipeline
 
 PASS = 12
 
@@ -73,8 +71,8 @@ def stateless_noise():
 @pytest.fixture
 def replayed(monkeypatch):
     """Gives how many batches have been replayed since it was last asked."""
-    counts, skip = [], Feed.skip
-    monkeypatch.setattr(Feed, "skip", lambda feed, count: counts.append(count) or skip(feed, count))
+    counts, skip = [], Cursor.skip
+    monkeypatch.setattr(Cursor, "skip", lambda *given: counts.append(skip(*given)) or counts[-1])
     return lambda: sum(counts.pop() for _ in counts[:])
 
 
@@ -251,7 +249,7 @@ def test_a_random_layer_whose_seed_is_not_where_it_began_is_another_pipeline():
 def test_a_shuffle_that_validation_reads_too_is_named(reshuffles):
     data = Dataset.range(48).shuffle(48, seed=1, reshuffle_each_iteration=reshuffles)
     task = tpu.Task(make_tape(), data.shuffle(9, seed=2).batch(4), data.take(8).batch(4))
-    caveats = TensorFlowRunner(task, "graph", Clock()).caveats()
+    caveats = runner_for(task, "graph").caveats()
     assert ["read one shuffle" in one for one in caveats] == [True] * reshuffles
 
 

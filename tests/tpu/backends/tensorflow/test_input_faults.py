@@ -12,13 +12,11 @@ from tensorflow.data import Dataset
 
 import budget
 import tpu
-from budget.timing.clock import Clock
 from tests.simulation import summary
 from tests.tpu.backends.tensorflow.jobs import arrays, bare_job, job, runner_of
-from tests.tpu.helpers import fit, make_tape
-from tpu.backends.tensorflow import bookmark
-from tpu.backends.tensorflow.runner import TensorFlowRunner
-from tpu.data.place import OTHER_PIPELINE
+from tests.tpu.helpers import fit, make_tape, runner_for
+from tpu.data.source import OTHER_PIPELINE
+from tpu.data.tfdata import bookmark
 
 
 def with_a_bad_record(bad):
@@ -83,7 +81,7 @@ def test_a_call_that_waits_for_input_is_saved_from_another_thread_and_takes_no_m
     hung.train(2)
     assert hung.steps_before_hang() is None
     (call := threading.Thread(target=lambda: loops.append(hung.train(50)))).start()
-    while hung.program.waiting.after_steps != 5:
+    while hung.backend.steps_while_waiting() != 5:
         time.sleep(0.01)
     assert hung.steps_before_hang() is None  # It would go on.
     hung.interrupt()
@@ -100,12 +98,12 @@ def test_an_evaluation_that_waits_for_input_is_saved_with_no_trace_of_it(gate):
     data = tf.data.Dataset.range(20).batch(1)
     tape = make_tape()
     tape.test_step = tape.train_step
-    hung = TensorFlowRunner(tpu.Task(tape, data, gate.data()), "graph", Clock())
+    hung = runner_for(tpu.Task(tape, data, gate.data()), "graph")
     list(hung.seek(0))
     hung.train(3)
     (call := threading.Thread(target=hung.evaluate, args=(0, 50))).start()
     gate.reached.wait()
-    while hung.program.waiting.after_steps != 7:
+    while hung.backend.steps_while_waiting() != 7:
         time.sleep(0.01)
     assert hung.steps_before_hang() is None
     hung.interrupt()

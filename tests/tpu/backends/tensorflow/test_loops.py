@@ -19,8 +19,10 @@ from tests.tpu.helpers import (
     unknown_length,
     weights,
 )
-from tpu.backends.tensorflow import blocks, forms
-from tpu.backends.tensorflow.source import Sample, Source
+from tpu.backends.tensorflow import forms
+from tpu.data.tfdata import blocks
+from tpu.data.tfdata.blocks import Sample
+from tpu.data.tfdata.reading import Reading
 from tpu.options import FORMS
 
 
@@ -230,14 +232,14 @@ def test_blocks_of_row_numbers_are_capped_by_their_bytes_alone(rows, length):
 
 def test_later_jobs_keep_the_length_of_a_block_unless_the_input_has_changed_much(monkeypatch):
     """Another length would be another program, which the compile cache does not have."""
-    lengths, sample = [], Source.sample
+    lengths, sample = [], Reading.sample
 
     class Note(budget.Hook):
         def after_loop(self, engine):
-            lengths.append(engine.runner.program.block_length)
+            lengths.append(engine.runner.feed.source.reading.block_length)
 
     for step, secs in enumerate([0.002, 0.003, 0.001, 0.02], 1):
-        monkeypatch.setattr(Source, "sample", lambda s, secs=secs: Sample(sample(s).batches, secs))
+        monkeypatch.setattr(Reading, "sample", lambda s, secs=secs: Sample(sample(s).batches, secs))
         fit(
             make_tape(),
             lambda _: NUMBERS.repeat(),

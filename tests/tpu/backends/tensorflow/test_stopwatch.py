@@ -6,10 +6,9 @@ import pytest
 import tensorflow as tf
 
 import tpu
-from budget.timing.clock import Clock
-from tests.tpu.helpers import make_tape
-from tpu.backends.tensorflow import blocks, stopwatch
-from tpu.backends.tensorflow.runner import TensorFlowRunner
+from tests.tpu.helpers import make_tape, runner_for
+from tpu.backends.tensorflow import device_loop
+from tpu.data.tfdata import blocks
 
 SLEEP = 0.01
 
@@ -27,7 +26,7 @@ def sleeping(batch):
 
 def timed_loop(tape, data, form, steps):
     """The wait that a loop reports once all is compiled, and how long the loop took."""
-    runner = TensorFlowRunner(tpu.Task(tape, data), form, Clock())
+    runner = runner_for(tpu.Task(tape, data), form)
     list(runner.seek(0))
     runner.train(20)
     began = time.time()
@@ -61,5 +60,5 @@ def test_a_step_that_sleeps_is_no_wait():
 
 
 def test_it_is_unknown_where_tensorflow_refuses_to_read_the_clock(monkeypatch):
-    monkeypatch.setattr(stopwatch, "tensorflow_keeps_order", lambda: True)
+    monkeypatch.setattr(device_loop, "tensorflow_keeps_order", lambda: True)
     assert timed_loop(make_tape(), numbers(), "graph", 1)[0] is None

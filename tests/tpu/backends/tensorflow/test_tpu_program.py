@@ -12,10 +12,9 @@ import tensorflow as tf
 import budget
 import tpu
 from tests.processes import ROOT
-from tests.tpu.helpers import make_data, make_model
+from tests.tpu.helpers import make_data, make_model, runner_for
 from tpu.backends.tensorflow import steps
-from tpu.backends.tensorflow.cursor import Cursor
-from tpu.backends.tensorflow.runner import TensorFlowRunner
+from tpu.data.tfdata.cursor import Cursor
 from tpu.tasks import digits, text
 
 HOST_OPS = (
@@ -98,18 +97,21 @@ def test_the_replicated_step_is_inside_the_loop_and_needs_no_host(name):
     keras.mixed_precision.set_global_policy("mixed_bfloat16")
     with made_up_tpu().scope():
         task = TASKS[name]()
-    runner = TensorFlowRunner(task, "auto", budget.ManualClock())
-    assert runner.source.is_one_endless_stream
-    check_program(runner.program.loop("graph"), runner.source.first_pass, "train")
-    check_program(runner.validation.loop, runner.validation.batches, "test")
+    runner = runner_for(task, "auto", budget.ManualClock())
+    reading, validation = runner.feed.source.reading, runner.validation.sets[0].data
+    assert reading.is_endless
+    check_program(runner.program.loop("graph"), reading.first_pass, "train")
+    check_program(runner.program.evaluation(validation).loop, validation.batches, "test")
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn", "text"])
 def test_the_same_steps_compile_with_xla_in_bfloat16(name):
     keras.mixed_precision.set_global_policy("mixed_bfloat16")
     task = TASKS[name]()
-    runner, batch = TensorFlowRunner(task, "xla", budget.ManualClock()), next(iter(task.train(0)))
-    test_step = steps.Step(task.model, "test_step", runner.program.step.spec, runner.replicas)
+    runner, batch = runner_for(task, "xla", budget.ManualClock()), next(iter(task.train(0)))
+    test_step = steps.Step(
+        task.model, "test_step", runner.program.step.spec, runner.backend.cluster
+    )
     for step in (runner.program.step, test_step):
         step.reset_metrics()
         step.compiled(batch)
