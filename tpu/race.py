@@ -23,7 +23,7 @@ _CLEARLY_FASTER = 1.05
 _ROUNDING = 0.02
 # Forms are timed in turns of this length. On a shared machine one may mislead, so turns go on
 # until the last few agree.
-_TURN_SECS = 0.06
+_TURN_SECS = 0.08
 _FEWEST_TURNS, _MOST_TURNS = 3, 9
 # A form may run steps in groups, so short steps are tried in multiples of this.
 _GROUP, _LONGEST_GROUP_SECS = 4, 0.4

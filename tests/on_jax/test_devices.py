@@ -1,7 +1,5 @@
 """Four CPU devices, and programs for a TPU."""
 
-import threading
-
 import jax
 import keras
 import numpy as np

@@ -159,9 +159,7 @@ def costs(monkeypatch):
         return call(program, leaves, tally, block, count)
 
     monkeypatch.setattr(Call, "__call__", timed)
-    monkeypatch.setattr(
-        Call, "compile", lambda p: (clock.advance(costs["compile"]), compile_(p))
-    )
+    monkeypatch.setattr(Call, "compile", lambda p: (clock.advance(costs["compile"]), compile_(p)))
     monkeypatch.setattr(library, "Clock", lambda: clock)
     return costs
 

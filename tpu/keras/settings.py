@@ -27,7 +27,6 @@ from tpu.keras import internals
 from tpu.keras.places import captured_by, is_library, renumbered
 from tpu.keras.stages import RATE_SETTERS
 from tpu.keras.state import optimizers_by_path
-from tpu.state.steps import checksum
 from tpu.task import Task
 
 _RATE = "learning_rate"
@@ -286,3 +285,7 @@ def _untraced(function: Any) -> str:
     found = [*function.__code__.co_consts, *captured_by(function).values()]
     held = describe([one for one in found if type(one) in (int, float)])
     return f"{_OWN_FUNCTION} ({zlib.crc32(function.__code__.co_code):08x}) with {held}"
+
+
+def checksum(text: str) -> str:
+    return f"#{zlib.crc32(text.encode()):08x}"

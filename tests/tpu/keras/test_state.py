@@ -12,12 +12,20 @@ import tensorflow as tf
 
 import budget
 import tpu
-from tests.tpu.helpers import assert_identical, fit, make_data, make_model, runner_for, scope, weights
+from tests.tpu.helpers import (
+    assert_identical,
+    fit,
+    make_data,
+    make_model,
+    runner_for,
+    scope,
+    weights,
+)
 from tpu.backends.tensorflow import bundle, gfile, steps
-from tpu.backends.tensorflow.state import Variables
-from tpu.state.checkpoint import Saves, Stored
 from tpu.backends.tensorflow.replicas import Replicas
+from tpu.backends.tensorflow.state import Variables
 from tpu.keras.export import Exporter
+from tpu.state.checkpoint import Saves, Stored
 
 SPEC = make_data().element_spec
 
