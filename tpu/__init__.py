@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from tpu import arenas
+from tpu.backends import choice
 from tpu.backends.tensorflow import xla_cache
 from tpu.binary import define_flags, train_from_flags
 from tpu.jax_model import JaxModel
@@ -24,8 +25,10 @@ __all__ = [
     "train_from_flags",
 ]
 
-arenas.lift_limit()
-xla_cache.turn_on()
+# TensorFlow takes these two only before its first operation. The import changes nothing else.
+if choice.is_installed("tensorflow"):
+    arenas.lift_limit()
+    xla_cache.turn_on()
 
 
 def __getattr__(name: str) -> Any:

@@ -193,7 +193,7 @@ class Feed:
         old, new = self._place, self.source.facts
         resized = _differ(old.batch_size, new.batch_size)
         # Other workers may read other files than the chief, whose fingerprint this is.
-        changed = self._backend.cluster.is_chief and (
+        changed = self._backend.cluster.index == 0 and (
             _differ(old.fingerprint, new.fingerprint) or _differ(old.files, new.files)
         )
         resized, changed = (value < 0 for value in self._agree([-resized, -changed]))

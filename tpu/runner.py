@@ -49,7 +49,7 @@ class TaskRunner(Runner):
         self.feed = Feed(backend, task.steps_per_epoch, clock)
         self.validation = Validation(backend, lambda: self.program)
         self.validation_steps = self.validation.length
-        self.is_chief = backend.cluster.is_chief
+        self.worker_index, self.is_chief = backend.cluster.index, backend.cluster.index == 0
         self.self_checked_files = (*backend.self_checked_files, "iterator.*")
         self.compile_cache_folder = backend.compile_cache_folder
         self.logs = Logs()

@@ -1,5 +1,6 @@
-"""`import budget` leaves the process as it was."""
+"""`import budget` leaves the process as it was, and `import tpu` all but two things."""
 
+import os
 import subprocess
 import sys
 
@@ -24,7 +25,8 @@ def state():
     }
 
 before = state()
-import budget
+__import__(sys.argv[1])
+os.environ.pop(sys.argv[2], None)
 print(*(name for name, value in state().items() if value != before[name]), sep=",")
 print(*{name.partition(".")[0] for name in sys.modules})
 """
@@ -32,8 +34,17 @@ print(*{name.partition(".")[0] for name in sys.modules})
 UNWANTED = {"absl", "jax", "keras", "matplotlib", "tensorboard", "tensorflow", "torch", "tpu"}
 
 
-def test_it_changes_nothing_and_brings_no_framework():
-    changed, modules = subprocess.check_output(
-        [sys.executable, "-c", PROGRAM], text=True
-    ).splitlines()
-    assert (changed, UNWANTED & set(modules.split())) == ("", set())
+def imported(name, variable="none"):
+    """What has changed beside that variable of the environment, and the unwanted modules."""
+    clean = {key: value for key, value in os.environ.items() if key != variable}
+    command = [sys.executable, "-c", PROGRAM, name, variable]
+    changed, modules = subprocess.check_output(command, text=True, env=clean).splitlines()
+    return changed, UNWANTED & set(modules.split())
+
+
+def test_budget_changes_nothing_and_brings_no_framework():
+    assert imported("budget") == ("", set())
+
+
+def test_tpu_only_names_a_folder_for_xlas_programs_and_removes_it_at_exit():
+    assert imported("tpu", "TF_XLA_FLAGS") == ("at exit", {"absl", "tpu"})

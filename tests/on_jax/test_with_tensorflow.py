@@ -13,7 +13,7 @@ from tests.processes import run
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("tensorflow"), reason="needs it")
 
 
-def test_a_shuffled_dataset_gives_the_weights_of_model_fit_and_earlier_passes_are_skipped(caplog):
+def test_a_shuffled_dataset_gives_the_weights_of_model_fit_and_resumes_at_once(caplog):
     import tensorflow as tf
 
     def dataset():
@@ -24,7 +24,7 @@ def test_a_shuffled_dataset_gives_the_weights_of_model_fit_and_earlier_passes_ar
     ours, again = make_model(), make_model()
     caplog.clear()
     assert fit(ours, dataset(), max_epochs=4).exact
-    assert "Replaying" in caplog.text
+    assert "Replaying" not in caplog.text
     data = dataset()
     for _ in range(4):
         for batch in data.as_numpy_iterator():
@@ -32,9 +32,11 @@ def test_a_shuffled_dataset_gives_the_weights_of_model_fit_and_earlier_passes_ar
     assert_identical(ours, again)
 
 
-def test_only_the_pass_in_hand_is_read_again():
+def test_without_a_bookmark_only_the_pass_in_hand_is_read_again(monkeypatch):
     import tensorflow as tf
 
+    monkeypatch.setattr("tpu.data.tfdata.bookmark.MAX_BYTES", 0)
+    monkeypatch.setattr(tf.data.Dataset, "prefetch", lambda dataset, _: dataset)
     read = []
 
     def job(steps, folder="run"):
@@ -56,18 +58,22 @@ def test_only_the_pass_in_hand_is_read_again():
     job(102)
     read.clear()
     seen = job(104)
-    assert len(read) == 10
+    assert len(read) <= 20  # The first pass too, for the shapes.
     assert (
         seen == job(104, "unbroken") and len(np.unique(np.reshape(seen[:100], (20, 5)), axis=0)) > 9
     )
 
 
-@pytest.mark.parametrize("kind", ["even", "uneven", "of any shape"])
+@pytest.mark.parametrize("kind", ["even", "uneven", "of any shape", "with a mask", "random"])
 def test_a_dataset_is_read_in_blocks_and_gives_its_own_batches(kind):
     import tensorflow as tf
 
     def dataset(seed=1):
         data = tf.data.Dataset.range(22).shuffle(22, seed=seed)
+        if kind == "with a mask":
+            return data.map(lambda one: (one, one > 3)).batch(4)
+        if kind == "random":  # No bookmark can hold its state, and each pass draws the same.
+            return data.map(lambda one: one + tf.random.uniform([], 0, 1, tf.int64, 1)).batch(4)
         if kind == "of any shape":
             return data.map(lambda one: tf.fill([1 + one % 2], one)).padded_batch(4)
         return data.map(lambda one: {"x": one}).batch(4, drop_remainder=kind == "even")

@@ -28,15 +28,15 @@ def settle(name: str | None) -> str:
                 f"Set {_VARIABLE}={name} in the environment."
             )
         return loaded
-    wanted = name or os.environ.get(_VARIABLE) or (None if _is_installed("tensorflow") else "jax")
-    if wanted == "jax" and not _is_installed("jax"):
+    wanted = name or os.environ.get(_VARIABLE) or (None if is_installed("tensorflow") else "jax")
+    if wanted == "jax" and not is_installed("jax"):
         raise UsageError(f"JAX is not installed. Install {extra('jax')}")
     if wanted:
         os.environ[_VARIABLE] = wanted
     try:
         return importlib.import_module("keras").backend.backend()
     except ImportError:
-        if name == "tensorflow" or not _is_installed("jax"):
+        if name == "tensorflow" or not is_installed("jax"):
             raise
         return "jax"
 
@@ -62,7 +62,7 @@ def seed() -> int | None:
     return _seed if (of_keras := internals.global_seed()) is None else of_keras
 
 
-def _is_installed(name: str) -> bool:
+def is_installed(name: str) -> bool:
     with contextlib.suppress(ImportError):
         return bool(importlib.util.find_spec(name))
     return False

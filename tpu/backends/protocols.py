@@ -100,7 +100,8 @@ class Cluster(Protocol):
         """The replicas."""
 
     @property
-    def is_chief(self) -> bool: ...
+    def index(self) -> int:
+        """Which worker this is. The chief is 0."""
 
     @property
     def many_workers(self) -> bool: ...

@@ -129,10 +129,12 @@ class Source(Protocol):
 
     def forget(self) -> None:
         """Drops a bookmark that may hold what was read ahead of other data, or of a bad record."""
+        return
 
     def settings(self, place: Place) -> dict[str, Any]:
         """What tells it from other data, even in a job that trains no further."""
 
     def caveats(self) -> list[str]: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        return

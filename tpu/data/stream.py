@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import collections
 import json
 import zlib
@@ -17,7 +16,7 @@ from tpu.data.inputs import empty_dataset
 from tpu.data.iterables import Iterated, Listed
 from tpu.data.order import Order
 from tpu.data.py_dataset import PyDatasetReader
-from tpu.data.source import Facts, Place
+from tpu.data.source import Facts, Place, Source
 
 BOOKMARK = "iterator.json"
 # More batches than any back end reads ahead of the step, and the room for their bookmarks.
@@ -50,8 +49,8 @@ class Reader(Protocol):
         """An epoch, from its batch `first` on."""
 
 
-class Stream(abc.ABC):
-    """A `Source`, once a back end says how to open it. One thread reads, and another may save.
+class Stream(Source):
+    """A back end says how to open it. One thread reads, and another may save.
 
     Batches are numbered from 0, across epochs, and each has a mark. That of a batch which is only
     reached by reading all earlier ones covers those too. A resume checks the last one.
@@ -102,9 +101,6 @@ class Stream(abc.ABC):
     def start(self) -> int:
         return self._start
 
-    @abc.abstractmethod
-    def open(self) -> Any: ...
-
     def next_pass(self) -> Iterator[Any]:
         """The rest of the epoch in hand."""
         for batch in self._read(self._next):
@@ -148,9 +144,6 @@ class Stream(abc.ABC):
         if not self._is_chained:
             self._bookmarks.append((notes["place"]["batches"] - 1, bookmark))
 
-    def forget(self) -> None:
-        """Its bookmark is from before a batch that was trained on, and a resume checks that."""
-
     def settings(self, place: Place) -> dict[str, Any]:
         """An iterable is known by its first batch, and other data by the last one trained on."""
         found = {"batch_size": self.facts.batch_size}
@@ -166,9 +159,6 @@ class Stream(abc.ABC):
 
     def caveats(self) -> list[str]:
         return self._caveats
-
-    def close(self) -> None:
-        pass
 
     def _number(self, place: Place) -> int:
         """That of the batch which comes next there."""

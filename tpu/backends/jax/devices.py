@@ -73,8 +73,8 @@ class Devices:
         return jax.process_count() > 1
 
     @property
-    def is_chief(self) -> bool:
-        return jax.process_index() == 0
+    def index(self) -> int:
+        return jax.process_index()
 
     @property
     def can_leave_a_loop(self) -> bool:

@@ -136,7 +136,7 @@ class Leaves(State):
 
     def writer(self, entries: Collection[Entry], *, copies: bool) -> Write:
         """If a leaf is spread, all processes must call it. The chief alone writes the others."""
-        leaves, is_chief = self._by_entry(entries), self._devices.is_chief
+        leaves, is_chief = self._by_entry(entries), self._devices.index == 0
         spread = {entry: leaf for entry, leaf in leaves.items() if is_spread(leaf)}
         own = {entry: leaf for entry, leaf in leaves.items() if is_chief and entry not in spread}
         if copies:  # On the host, since the next loop uses the device's arrays up.

@@ -50,7 +50,7 @@ class TensorFlowBackend(Backend):
 
         profiler, named = tf.profiler.experimental, replicas.cloud_tpu
         self.forms = {form: form for form in FORMS}
-        self.profiler = profiler.start, lambda: profiler.stop(save=replicas.is_chief)
+        self.profiler = profiler.start, lambda: profiler.stop(save=replicas.index == 0)
         self.compile_cache_folder = xla_cache.folder()
         self.accelerator_type = named.accelerator_type if named else None
         self.builds_by_tracing = overrides(task.model, keras.Model, "train_step")

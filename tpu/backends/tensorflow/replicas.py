@@ -43,13 +43,15 @@ class Replicas:
         )
         with strategy.scope():
             self.is_local = not tf.distribute.has_strategy()
-        self.many_workers, self.is_chief = False, True
+        self.many_workers, self.index = False, 0
         if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
             resolver = strategy.cluster_resolver
             jobs = resolver.cluster_spec().as_dict()
-            self.many_workers = len(jobs.get("chief", [])) + len(jobs.get("worker", [])) > 1
-            first = ("chief" if "chief" in jobs else "worker", 0)
-            self.is_chief = not self.many_workers or (resolver.task_type, resolver.task_id) == first
+            tasks = [
+                (job, at) for job in ("chief", "worker") for at in range(len(jobs.get(job, [])))
+            ]
+            self.many_workers = len(tasks) > 1
+            self.index = tasks.index((resolver.task_type, resolver.task_id)) if tasks[1:] else 0
         self._gather = tf.function(self._gather_rows, autograph=False)
 
     @property

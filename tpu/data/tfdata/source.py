@@ -13,7 +13,7 @@ from budget.log import logger
 from budget.runner import Checksum
 from tpu.data import checksums
 from tpu.data.inputs import empty_dataset
-from tpu.data.source import Facts, Place
+from tpu.data.source import Facts, Place, Source
 from tpu.data.stream import other_batch
 from tpu.data.tfdata import bookmark
 from tpu.data.tfdata.bookmark import Bookmark, Bookmarks, Spot
@@ -23,8 +23,8 @@ from tpu.data.tfdata.reading import Reading
 from tpu.data.tfdata.sharing import Shared
 
 
-class DatasetSource:
-    """A `Source`.
+class DatasetSource(Source):
+    """What the pipeline's operations show decides which ways back there are.
 
     Args:
         validation: The validation sets, of any kind.

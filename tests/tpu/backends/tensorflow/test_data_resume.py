@@ -1,5 +1,6 @@
 """The place in the data: stored, skipped to or replayed, and never silently another."""
 
+import itertools
 from pathlib import Path
 
 import keras
@@ -10,6 +11,7 @@ from tensorflow.data import Dataset
 
 import budget
 import tpu
+from tests.inputs import INPUTS
 from tests.simulation import summary
 from tests.tpu.backends.tensorflow.jobs import arrays, bare_job, job, runner_of
 from tests.tpu.helpers import fit, make_tape, runner_for, scope, unknown_length
@@ -315,3 +317,21 @@ def test_such_input_is_named_before_the_first_step_and_the_run_is_not_exact(capl
 
     job(flipped(num_parallel_calls=2), 1, hooks=[Look()])
     assert not summary()["exact"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "form", "replays"),
+    [("Grain", "fused", 1), ("Grain's loader", "graph", 1), ("a function", "graph", 0)],
+)
+def test_an_iterator_with_a_state_and_a_function_of_the_step_resume_at_once(
+    kind, form, replays, replayed
+):
+    """A loader's pass ends at step 6. The last batch of an iterator is read again, and checked."""
+    for steps in (6, 9):
+        bare_job(INPUTS[kind](), steps, form)
+    replayed()
+    seen = bare_job(INPUTS[kind](), 20, form)
+    assert replayed() == replays
+    data = INPUTS[kind]()
+    batches = data(0) if callable(data) else itertools.chain.from_iterable([data] * 4)
+    assert seen == [(batch[0], len(batch)) for batch in itertools.islice(batches, 20)]
