@@ -56,6 +56,7 @@ class FromDataset(DatasetSource):
     def example(self) -> Any:
         """Its first batch. Nothing here goes by the clock, so all processes stack alike."""
         sample, spec = self.reading.sample(most=1), self.reading.dataset.element_spec
+        self._look_at_the_first_batch()
         batch = _converted(self._rules, sample.batches[0])
         if not (self._rules.preprocess or blocks.why_not_stackable(spec, sample)):
             most = block_length(batch)
