@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from tpu import arenas
 from tpu.backends import choice
-from tpu.backends.tensorflow import xla_cache
+from tpu.backends.tensorflow import startup
 from tpu.binary import define_flags, train_from_flags
 from tpu.jax_model import JaxModel
 from tpu.library import connect, fit
@@ -27,8 +26,8 @@ __all__ = [
 
 # TensorFlow takes these two only before its first operation. The import changes nothing else.
 if choice.is_installed("tensorflow"):
-    arenas.lift_limit()
-    xla_cache.turn_on()
+    startup.lift_the_arena_limit()
+    startup.turn_the_cache_on()
 
 
 def __getattr__(name: str) -> Any:

@@ -25,7 +25,7 @@ from budget.timing.deadline import Deadline
 from budget.timing.program_start import program_start
 from budget.timing.reserve import Reserve
 from tpu.backends import choice
-from tpu.backends.tensorflow import quiet, xla_cache
+from tpu.backends.tensorflow import startup
 from tpu.options import FitOptions, SetupOptions
 from tpu.task import Task
 
@@ -79,7 +79,7 @@ def _train(make_task: Callable[[], Task], argv: Sequence[str], signals: Signals)
     if sys.stderr.isatty():  # There, absl's prefix would take most of each line.
         absl_flags.FLAGS.set_default("showprefixforinfo", False)
     if options.compile_cache == values.OFF:
-        xla_cache.turn_off()
+        startup.turn_the_cache_off()
     clock, started_at = Clock(), program_start()
     deadline = Deadline(
         clock, started_at, Reserve(_EXIT_SECS), options.time_budget, options.deadline
@@ -91,7 +91,7 @@ def _train(make_task: Callable[[], Task], argv: Sequence[str], signals: Signals)
         )
         watched.enter_context(_watching_until_there_is_an_engine(watch, deadline))
         with _out_of_the_collectors_sight():
-            with quiet.importing():
+            with startup.quietly():
                 backend = choice.settle(setup.backend)
             from tpu import assembly
 

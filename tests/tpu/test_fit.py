@@ -167,8 +167,8 @@ def test_only_two_files_reach_into_a_private_module_of_a_framework():
     private = re.compile(r"keras\.src|tensorflow\.python")
     assert len(sources) > 50
     assert {path.stem for path in sources if private.search(path.read_text())} == {
-        "tpu_variables",
-        "xla_cache",
+        "replicas",
+        "startup",
     }
 
 

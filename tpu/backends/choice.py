@@ -43,10 +43,13 @@ def settle(name: str | None) -> str:
 
 def set_defaults(precision: str | None, seed: int | None) -> None:
     global _seed
-    if sys.modules.get("keras"):
-        from tpu.keras import defaults
+    if keras := sys.modules.get("keras"):
+        from tpu.keras import internals
 
-        defaults.apply(precision, seed)
+        if name := precision and precision.removeprefix("mixed_"):
+            keras.mixed_precision.set_global_policy(name if name == "float32" else f"mixed_{name}")
+        if seed is not None:
+            internals.set_global_seed(seed)
     elif seed is not None:
         _seed = seed
         random.seed(seed)

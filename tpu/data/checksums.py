@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from budget.runner import Checksum
-from tpu.data.batches import holds_text
-from tpu.data.sparse import SparseRows
+from tpu.data.batches import SparseRows, holds_text
 
 _CHUNK_BYTES = 1 << 22
 # Of an array that is mapped from a file, at most this many chunks are read, from all over it.

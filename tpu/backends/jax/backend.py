@@ -13,9 +13,8 @@ from budget.options.values import OFF
 from budget.timing.clock import Clock
 from tpu.backends import choice
 from tpu.backends.jax import archive, connection
-from tpu.backends.jax.cache import Cache
 from tpu.backends.jax.devices import Devices
-from tpu.backends.jax.executor import Context
+from tpu.backends.jax.executor import Cache, Context
 from tpu.backends.jax.input import FromPython, ValidationData
 from tpu.backends.jax.plain_trainee import PlainTrainee
 from tpu.backends.jax.program import JaxProgram

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import tempfile
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 
 from budget.timing.clock import Clock
-from tpu.backends.jax.cache import Cache
 from tpu.backends.jax.call import Call, Eager, Tally, looked_up
 from tpu.backends.jax.devices import Devices
 from tpu.backends.jax.input import (
@@ -29,6 +31,49 @@ from tpu.state.matching import Entry
 
 # Two calls are under way at a time, so an interrupt takes up to four times this.
 _CALL_SECS = 0.05
+
+
+class Cache:
+    """Has JAX keep our programs in a local folder, which the engine carries from job to job.
+
+    It leaves a cache of the user's own alone, and JAX's settings as they were.
+
+    Attributes:
+        folder: None if it is not in use.
+    """
+
+    def __init__(self, is_wanted: bool) -> None:
+        is_free = is_wanted and not jax.config.jax_compilation_cache_dir
+        self._scratch = tempfile.TemporaryDirectory(prefix="step-budget-xla-") if is_free else None
+        self.folder = self._scratch.name if self._scratch else None
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        if not self.folder:
+            yield
+            return
+        ours = {
+            "jax_compilation_cache_dir": self.folder,
+            "jax_persistent_cache_min_compile_time_secs": 0,
+            # These would put the folder's name, which is new in each job, into the key.
+            "jax_persistent_cache_enable_xla_caches": "none",
+        }
+        usual = {name: getattr(jax.config, name) for name in ours}
+        try:
+            _apply(ours)
+            yield
+        finally:
+            _apply(usual)
+
+    def close(self) -> None:
+        if self._scratch:
+            self._scratch.cleanup()
+
+
+def _apply(settings: dict[str, object]) -> None:
+    for name, value in settings.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
 
 
 @dataclasses.dataclass

@@ -7,6 +7,7 @@ import inspect
 import numbers
 import os
 import sys
+import weakref
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,14 +19,18 @@ import numpy as np
 from budget import Engine, Stage
 from budget.errors import DamagedCheckpointError, UsageError, shown
 from tpu.backends import choice
-from tpu.backends.jax.hyperparameters import Hyperparameters
 from tpu.backends.jax.plain_batches import PlainRules, unboxed
+from tpu.jax_model import JaxModel
 from tpu.metrics import flat
 from tpu.state.matching import Entry
 from tpu.task import Task
 
 _EXPORT = "state.npz"
 _SHARE = "budget_share"
+# A step may write these back as they were, as `optax.inject_hyperparams` does.
+_ALWAYS = {"hyperparams", "learning_rate"}
+# What the last job in this process left in each model's state, which is then not the code's doing.
+_LEFT = weakref.WeakKeyDictionary[JaxModel, Mapping[str, Any]]()
 
 
 class PlainTrainee:
@@ -49,7 +54,7 @@ class PlainTrainee:
         self.rules = PlainRules()
         self._exports = kind != "none"
         self._seed = choice.seed()
-        self._hyperparameters = Hyperparameters(model)
+        self._hyperparameters = _Hyperparameters(model)
         self._line: Any = np.zeros(2, np.float32)  # The share, and what each step adds to it.
         self._keys: dict[int, Any] = {}
         self._names: list[str] = []
@@ -72,7 +77,7 @@ class PlainTrainee:
     def build(self, batch: Any) -> list[Entry]:
         _refuse_ties(self._model.state)
         leaves, self._structure = jax.tree.flatten_with_path(self._model.state)
-        self._names = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves]
+        self._names = [_name(path) for path, _ in leaves]
         for name, (_, leaf) in zip(self._names, leaves, strict=True):
             if not isinstance(leaf, jax.Array | np.ndarray | np.generic | numbers.Number):
                 raise UsageError(
@@ -197,7 +202,7 @@ def _refuse_ties(state: Any) -> None:
     """As a pytree, a Flax variable that stands in two places would become two."""
     kind, seen = getattr(sys.modules.get("flax.nnx"), "Variable", ()), dict[int, str]()
     for path, node in jax.tree.leaves_with_path(state, lambda node: isinstance(node, kind)):
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        name = _name(path)
         if isinstance(node, kind) and seen.setdefault(id(node), name) != name:
             raise UsageError(
                 f"state: {seen[id(node)]} and {name} are one variable, and a pytree would untie "
@@ -212,3 +217,58 @@ def _metrics(name: str, metrics: Any) -> dict[str, Any]:
             f"{type(metrics).__name__}."
         )
     return dict(flat(dict(metrics)))
+
+
+class _Hyperparameters:
+    """The single numbers in the state that the step only reads, as the code gave them.
+
+    They are settings, which a checkpoint would else silently replace.
+
+    Attributes:
+        values: By key. None stands for one that is not known.
+    """
+
+    def __init__(self, model: JaxModel) -> None:
+        self._model, left = model, _LEFT.get(model, {})
+        self.values = {key: None if left.get(key) == x else x for key, x in _numbers(model).items()}
+
+    def leave_out(self, written: Iterable[str]) -> None:
+        for name in written:
+            if _ALWAYS.isdisjoint(name.split("/")):
+                self.values.pop(f"state/{name}", None)
+
+    def override_restored(self, earlier: Mapping[str, Any]) -> None:
+        """One that was changed in the code wins. Any other keeps what a hook has made of it."""
+        given = self.values.items()
+        edited = {key: x for key, x in given if x is not None and earlier.get(key) not in (None, x)}
+        self.values = {key: earlier.get(key) if x is None else x for key, x in given}
+        if edited:
+            self._model.state = jax.tree.map_with_path(
+                lambda path, leaf: (
+                    np.array(edited[key], leaf.dtype) if (key := _key(path)) in edited else leaf
+                ),
+                self._model.state,
+            )
+
+    def note_the_end(self) -> None:
+        with contextlib.suppress(Exception):  # The device may be gone, and the state with it.
+            _LEFT[self._model] = _numbers(self._model)
+
+
+def _numbers(model: JaxModel) -> dict[str, Any]:
+    found = {}
+    for path, leaf in jax.tree.leaves_with_path(model.state):
+        dtype = getattr(leaf, "dtype", float if isinstance(leaf, numbers.Real) else object)
+        if jax.dtypes.issubdtype(dtype, np.number) and not np.ndim(leaf):
+            # By way of text, so that float32's 0.001 does not read 0.0010000000474974513.
+            with contextlib.suppress(ValueError):
+                found[_key(path)] = float(str(np.asarray(leaf)))
+    return {key: value for key, value in found.items() if np.isfinite(value)}
+
+
+def _key(path: Any) -> str:
+    return f"state/{_name(path)}"
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")

@@ -15,7 +15,7 @@ from budget.timing.clock import Clock
 from tpu import cloud
 from tpu.backends import choice
 from tpu.backends.protocols import Backend
-from tpu.backends.tensorflow import bundle, gfile, strategy, xla_cache
+from tpu.backends.tensorflow import bundle, gfile, startup, strategy
 from tpu.backends.tensorflow.device_loop import Waiting
 from tpu.backends.tensorflow.input import (
     FromDataset,
@@ -51,7 +51,7 @@ class TensorFlowBackend(Backend):
         profiler, named = tf.profiler.experimental, replicas.cloud_tpu
         self.forms = {form: form for form in FORMS}
         self.profiler = profiler.start, lambda: profiler.stop(save=replicas.index == 0)
-        self.compile_cache_folder = xla_cache.folder()
+        self.compile_cache_folder = startup.cache_folder()
         self.accelerator_type = named.accelerator_type if named else None
         self.builds_by_tracing = overrides(task.model, keras.Model, "train_step")
         self.settings = {"replicas": replicas.count}
@@ -107,7 +107,7 @@ class TensorFlowBackend(Backend):
     def close(self) -> None:
         self.trainee.close()
         self.inputs.close()
-        xla_cache.clear()
+        startup.clear_the_cache()
 
 
 make, set_up = TensorFlowBackend, strategy.set_up

@@ -23,7 +23,8 @@ from tpu.data.order import Order
 from tpu.data.stream import Reader, Stream
 from tpu.data.tfdata.blocks import plain
 from tpu.data.tfdata.cursor import Cursor
-from tpu.data.tfdata.pipeline import Pipeline, static_batch_size
+from tpu.data.tfdata.graph import static_batch_size
+from tpu.data.tfdata.pipeline import Pipeline
 from tpu.data.tfdata.reading import Reading
 from tpu.data.tfdata.source import DatasetSource, require_dataset, require_finite
 from tpu.task import Task

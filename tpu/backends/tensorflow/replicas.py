@@ -12,7 +12,7 @@ import tensorflow as tf
 from budget.errors import DeviceLostError, UsageError
 from tpu import cloud
 from tpu.backends import workers
-from tpu.data.tfdata.pipeline import runs_python, static_batch_size
+from tpu.data.tfdata.graph import runs_python, static_batch_size
 
 _FEWEST_AGREED = 16  # Values are padded to a power of two from here on: few sizes, few traces.
 _PEER_ERRORS = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)

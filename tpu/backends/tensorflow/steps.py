@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -15,11 +15,10 @@ from budget.errors import first_line
 from budget.overrides import overrides
 from tpu.backends.tensorflow.computation import READS, StepGraph
 from tpu.backends.tensorflow.replicas import Replicas
-from tpu.backends.tensorflow.returned import Returned
-from tpu.backends.tensorflow.xla_cache import stable_names
+from tpu.backends.tensorflow.startup import stable_names
 from tpu.keras import internals, state
 from tpu.keras.inputs import with_nones
-from tpu.metrics import flat, settled
+from tpu.metrics import BATCH_WEIGHT, flat, settled
 from tpu.state.computation import Role
 
 
@@ -91,7 +90,7 @@ class Step:
         self._strategy = replicas.strategy
         self._is_tpu = replicas.is_tpu
         self._is_custom = overrides(model, keras.Model, method)
-        self._returned = Returned(replicas)
+        self._returned = _Returned(replicas)
         self.run: Any = self._run
         if not self.is_eager:
             # With AutoGraph, as in `model.fit`, so that a custom step may branch on a tensor.
@@ -264,3 +263,100 @@ def _is_only_read(handle: tf.Tensor) -> bool:
         return op.type in READS or any(op.inputs[index] is handle for index in noted)
 
     return all(map(reads, handle.consumers()))
+
+
+class _Returned:
+    """The values that a custom step returns, which no metric may be tracking.
+
+    It adds them up on the device, and tells a batch's own value from a running one.
+
+    Attributes:
+        sums: For each name: the sum over the examples and their count, the same with all batches
+            weighing alike, and the last value. The count is NaN after a batch that has none.
+    """
+
+    def __init__(self, replicas: Replicas) -> None:
+        self.sums: dict[str, tf.Variable] = {}
+        self._replicas = replicas
+        self._tensors: dict[str, str] = {}  # Each value's name in the step's graph.
+
+    def add(self, logs: Any, batch: Any) -> None:
+        local = self._replicas.strategy.experimental_local_results
+        named = dict(flat(logs))
+        if BATCH_WEIGHT in named:
+            sizes = [tf.cast(part, tf.float32) for part in local(named.pop(BATCH_WEIGHT))]
+        else:
+            sizes = [_examples_in(part) for part in local(batch)]
+        for name, value in named.items():
+            parts = [_of_one_shape(tf.cast(part, tf.float32)) for part in local(value)]
+            if name not in self.sums:
+                with tf.init_scope():
+                    self.sums[name] = tf.Variable(tf.zeros([5, *parts[0].shape]), trainable=False)
+            if not tf.executing_eagerly():
+                self._tensors[name] = tf.identity(parts[0]).name
+            # A replica with no example gives NaN for a mean.
+            added, mean = sum(map(tf.math.multiply_no_nan, parts, sizes)), sum(parts) / len(parts)
+            total, count, even, batches, _ = tf.unstack(self.sums[name])
+            self.sums[name].assign(
+                [total + added, count + sum(sizes), even + mean, batches + 1, mean]
+            )
+
+    def reset(self) -> None:
+        for sums in self.sums.values():
+            sums.assign(tf.zeros(sums.shape))
+
+    def read(self) -> dict[str, tf.Tensor]:
+        return {name: self._over_workers(sums) for name, sums in self.sums.items()}
+
+    def _over_workers(self, sums: tf.Variable) -> tf.Tensor:
+        """Workers must read the same numbers, or callbacks and triggers would part them."""
+        own, strategy = tf.identity(sums), self._replicas.strategy
+        if not self._replicas.many_workers:
+            return own
+        return strategy.reduce("MEAN", strategy.run(lambda: own + 0), axis=None)
+
+    def computed_from(self, inputs: set[str], graph: StepGraph) -> set[str]:
+        """The names of the values that depend on any of these inputs of the step's graph."""
+        return {name for name, tensor in self._tensors.items() if graph.sources_of(tensor) & inputs}
+
+    def metrics(
+        self,
+        sums: Mapping[str, np.ndarray],
+        tracked: Mapping[str, np.ndarray],
+        running: Collection[str] | None,
+    ) -> dict[str, np.ndarray]:
+        """What to report for each value.
+
+        Args:
+            sums: What `read` gave.
+            tracked: The results of the model's metrics.
+            running: The values that are computed from a metric, and so cover earlier batches
+                already. With None, any may be, if the step updates a metric at all.
+        """
+        updated = {name for name, result in tracked.items() if result.any()}
+        if running is None:
+            running = sums.keys() if updated else ()
+        # Keras reports the metrics if the names agree. And a replica sees only its own part of one.
+        prefers_metrics = sums.keys() == tracked.keys() or self._replicas.count > 1
+        metrics = {}
+        for name in self.sums:
+            total, count, even, batches, last = sums[name]
+            total, count = (even, batches) if np.isnan(count).any() else (total, count)
+            if name in updated and (prefers_metrics or name not in running):
+                metrics[name] = tracked[name]
+            else:
+                metrics[name] = last if name in running else total / np.where(count > 0, count, 1)
+        return metrics
+
+
+def _of_one_shape(value: tf.Tensor) -> tf.Tensor:
+    """A value whose shape may follow the batch's can only be added up as its mean."""
+    is_fixed = value.shape.is_fully_defined() and not tf.executing_eagerly()
+    return value if is_fixed else tf.reduce_mean(value)
+
+
+def _examples_in(batch: Any) -> tf.Tensor:
+    """NaN unless all its arrays have one length."""
+    leaves = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None and leaf.shape.rank]
+    rows = tf.cast(tf.stack([tf.shape(leaf)[0] for leaf in leaves] or [1]), tf.float32)
+    return tf.where(tf.reduce_all(rows == rows[0]), rows[0], np.nan)

@@ -129,7 +129,30 @@ class DatasetGraph:
                 yield attribute.SerializeToString(deterministic=True)
 
 
-def op_types_of(function: Any) -> set[str]:
+def parts_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+    yield dataset
+    for source in dataset._inputs():  # noqa: SLF001
+        yield from parts_of(source)
+
+
+def functions_of(dataset: tf.data.Dataset) -> Iterator[Any]:
+    """The traced functions of its transformations, such as a `map`'s."""
+    for part in parts_of(dataset):
+        yield from (wrapper.function for wrapper in part._functions())  # noqa: SLF001
+
+
+def static_batch_size(spec: Any) -> int | None:
+    """The size of every batch, if the spec fixes it."""
+    shapes = [getattr(leaf, "shape", tf.TensorShape([])) for leaf in tf.nest.flatten(spec)]
+    sizes = {shape[0] if shape.rank else None for shape in shapes if shape.rank != 0}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def runs_python(dataset: tf.data.Dataset) -> bool:
+    return any("PyFunc" in op for one in functions_of(dataset) for op in _op_types_of(one))
+
+
+def _op_types_of(function: Any) -> set[str]:
     """The kinds of operation in a traced function, and in all that it calls."""
     graph = function.graph.as_graph_def()
     nodes = [*graph.node, *(node for one in graph.library.function for node in one.node_def)]

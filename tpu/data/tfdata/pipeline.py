@@ -14,7 +14,7 @@ from budget.errors import first_line
 from budget.runner import Checksum
 from tpu.data.source import OTHER_PIPELINE
 from tpu.data.tfdata import files, repeatability, shuffles
-from tpu.data.tfdata.graph import DatasetGraph, op_types_of
+from tpu.data.tfdata.graph import DatasetGraph, parts_of
 from tpu.data.tfdata.shuffles import Generator
 
 # To read a graph takes a few copies of the arrays in it, for a moment.
@@ -170,29 +170,6 @@ def _batch_size(graph: DatasetGraph, paths: list[list[Any]]) -> int | None:
             if _kind(node) in _BATCHES:
                 return scope.number(node, 1)
     return None
-
-
-def parts_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
-    yield dataset
-    for source in dataset._inputs():  # noqa: SLF001
-        yield from parts_of(source)
-
-
-def functions_of(dataset: tf.data.Dataset) -> Iterator[Any]:
-    """The traced functions of its transformations, such as a `map`'s."""
-    for part in parts_of(dataset):
-        yield from (wrapper.function for wrapper in part._functions())  # noqa: SLF001
-
-
-def static_batch_size(spec: Any) -> int | None:
-    """The size of every batch, if the spec fixes it."""
-    shapes = [getattr(leaf, "shape", tf.TensorShape([])) for leaf in tf.nest.flatten(spec)]
-    sizes = {shape[0] if shape.rank else None for shape in shapes if shape.rank != 0}
-    return sizes.pop() if len(sizes) == 1 else None
-
-
-def runs_python(dataset: tf.data.Dataset) -> bool:
-    return any("PyFunc" in op for one in functions_of(dataset) for op in op_types_of(one))
 
 
 def _array_bytes(dataset: tf.data.Dataset) -> int:

@@ -18,9 +18,10 @@ from tpu.data.stream import other_batch
 from tpu.data.tfdata import bookmark
 from tpu.data.tfdata.bookmark import Bookmark, Bookmarks, Spot
 from tpu.data.tfdata.cursor import Cursor
-from tpu.data.tfdata.pipeline import Pipeline, runs_python, static_batch_size
+from tpu.data.tfdata.graph import runs_python, static_batch_size
+from tpu.data.tfdata.pipeline import Pipeline
 from tpu.data.tfdata.reading import Reading
-from tpu.data.tfdata.sharing import Shared
+from tpu.data.tfdata.repeatability import Shared
 
 
 class DatasetSource(Source):
