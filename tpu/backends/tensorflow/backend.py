@@ -40,8 +40,8 @@ class TensorFlowBackend(Backend):
     def __init__(self, task: Task, options: FitOptions, clock: Clock) -> None:
         strategy.warn_of_an_idle_gpu()
         self._options, self._clock = options, clock
+        replicas = Replicas(task.model.distribute_strategy)  # First: it lets Keras read a TPU.
         trainee = KerasTrainee(task, options.export)
-        replicas = Replicas(task.model.distribute_strategy)
         self.inputs = Inputs.of(without_ragged_arrays(task), trainee.rules)
         with tf.device("CPU:0"):
             stop = tf.Variable(False, trainable=False, name="stop")

@@ -93,7 +93,8 @@ class Reading:
             rewind: Makes it as it is now again, if all its state is within reach.
         """
         self.close()
-        self._rewind, self._sample, self._stretches = rewind, None, None
+        self._rewind, self._stretches = rewind, None
+        self._sample = self._sample if rewind else None  # Else it is a part of what comes next.
 
     def sample(self, most: int = _SAMPLE_BATCHES) -> Sample:
         """Looks at the first few batches, once. Only before training, and without replicas."""

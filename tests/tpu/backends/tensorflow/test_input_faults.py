@@ -142,3 +142,13 @@ def test_a_save_does_not_wait_for_a_thread_that_reads_ahead_and_is_blocked(gate,
     assert summary()["saved_step"] == 3
     gate.opened.set()
     assert job(gate.data().prefetch(9), 10) == [(n, 1) for n in range(10)]
+
+
+def test_a_bookmark_that_fails_leaves_the_data_as_it_was_for_an_unrolled_loop(monkeypatch):
+    def fails(*_):
+        raise tf.errors.DataLossError(None, None, "It does not fit.")
+
+    bare_job(arrays(), 17, "unrolled")
+    monkeypatch.setattr(bookmark.Bookmark, "put_into", fails)
+    unbroken = [(batch[0], 4) for batch in arrays().repeat().take(30).as_numpy_iterator()]
+    assert bare_job(arrays(), 30, "unrolled") == unbroken
