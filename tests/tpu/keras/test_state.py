@@ -167,7 +167,7 @@ def test_optimizers_in_a_dict_or_a_sub_model_resume_whatever_keras_has_numbered_
     model, optimizers = make([1.0] * 3)
     restore(state := state_of(model), folder)
     assert [float(one.learning_rate) for one in optimizers] == [0.25, 0.5, 0.75]
-    assert list(state.caveats()) == []
+    assert state.caveats() == []
 
 
 def test_a_variable_that_this_stage_does_not_touch_is_kept_and_may_come_or_go():
@@ -184,7 +184,7 @@ def test_variables_that_nothing_leads_to_come_back_only_while_the_step_is_the_sa
     folder = saved(make(*map(float, range(8))))
     restore(state := state_of(make(*[0.0] * 8)), folder)
     assert [one.numpy() for one in sys.hidden] == list(range(8))
-    assert list(state.caveats()) == []
+    assert state.caveats() == []
     with pytest.raises(budget.UsageError, match="not certain"):
         restore(state_of(make(*[0.0] * 8, times=2)), folder)
 
@@ -198,7 +198,7 @@ def test_state_that_cannot_be_seen_gets_a_caveat():
     ]:
         [caveat] = state_of(model).caveats()
         assert words in caveat
-    assert not list(state_of(make_model(0.2)).caveats())
+    assert state_of(make_model(0.2)).caveats() == []
 
 
 @pytest.mark.parametrize(("values", "caveats"), [((1.0, 2.0), 1), ((1.0, 1.0), 0), ((1, 2.5), 0)])

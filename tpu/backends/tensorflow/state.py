@@ -91,6 +91,16 @@ class _Inventory:
                 kinds[variable.name, entry.shape, entry.dtype].append(entry)
         return [alike for alike in kinds.values() if len(alike) > 1]
 
+    def caveats(self) -> Iterator[str]:
+        if self._step.is_eager:
+            yield (
+                "With run_eagerly=True, nothing shows which state the step touches. Only the "
+                "variables that the model holds are saved, and a resume needs them built before "
+                "its first step: call `build` on any optimizer of your own."
+            )
+        for op in sorted(op for op in self._step.op_types if op.startswith(_TABLE_WRITES)):
+            yield f"The step keeps state with {op}, which is not saved. Keep it in a variable."
+
 
 class Variables(State):
     """The variables of a model and its traced train step.
@@ -120,17 +130,9 @@ class Variables(State):
     def traits(self) -> dict[str | None, Traits]:
         return self._inventory.traits
 
-    def caveats(self) -> Iterator[str]:
+    def caveats(self) -> list[str]:
         """Why a resume may not bring each value back to its place, or this one may not have."""
-        if self._step.is_eager:
-            yield (
-                "With run_eagerly=True, nothing shows which state the step touches. Only the "
-                "variables that the model holds are saved, and a resume needs them built before "
-                "its first step: call `build` on any optimizer of your own."
-            )
-        for op in sorted(op for op in self._step.op_types if op.startswith(_TABLE_WRITES)):
-            yield f"The step keeps state with {op}, which is not saved. Keep it in a variable."
-        yield from self._doubts
+        return [*self._inventory.caveats(), *self._doubts]
 
     def snapshot(self, *names: str) -> Snapshot:
         """Of these groups, or of all."""
