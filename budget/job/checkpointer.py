@@ -210,11 +210,12 @@ class Checkpointer:
 
     def rehearse(self) -> None:
         """Times a save, which also shows that the folder takes one."""
-        job, state = self._job, self._state({}, [])
-        with job.scratch(timed_as=Work.SAVE) as scratch:
-            job.calls.call("checkpoint", job.runner.parts)
+        job, began = self._job, self._job.clock.now()
+        state = self._state({}, list(job.calls.call("checkpoint", job.runner.parts)))
+        with job.scratch() as scratch:
             write = functools.partial(self._fill, job.calls.save)
             job.folder.checkpoints.write(scratch, state, write)
+            job.reserve.note(Work.SAVE, job.clock.now() - began, rehearsed=True)
 
     def weigh_hooks(self) -> None:
         """Times the writing of the hooks' state, if it has grown much: by the best weights, say."""

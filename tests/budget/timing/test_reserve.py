@@ -189,3 +189,11 @@ def test_a_whole_evaluation_replaces_the_guess_from_a_few_cold_batches():
     run = simulate(eval_secs=lambda step: 10 if step else 25, **options)
     assert run.result.costs["eval"] == pytest.approx(10)
     assert 296 < run.ended_at <= 300
+
+
+def test_a_runners_worker_state_is_part_of_the_rehearsed_save():
+    class Slow(Device):
+        def worker_state(self):
+            self.clock.advance(8)
+
+    assert 96 < simulate(device=Slow, step_secs=1, time_budget=100).ended_at <= 100
