@@ -24,9 +24,8 @@ from tpu.task import Task
 
 def backend_named(name: str) -> Any:
     """Its module `backend`, which has `set_up` and `make`. It imports the framework."""
-    return importlib.import_module(
-        f"tpu.backends.{'jax' if name == 'jax' else 'tensorflow'}.backend"
-    )
+    require_backend(name)
+    return importlib.import_module(f"tpu.backends.{name}.backend")
 
 
 def set_up(

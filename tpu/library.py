@@ -38,6 +38,7 @@ def fit(
     stages: Sequence[Stage] = (),
     stop_when: Trigger | None = None,
     verbose: bool = True,
+    clock: Clock | None = None,
     **options: Any,
 ) -> Result:
     """Trains `model` under its own strategy, and returns what `summary.json` holds.
@@ -49,6 +50,7 @@ def fit(
     Args:
         model, train, validation, and the keywords up to stop_when: See `Task`.
         verbose: Whether to show progress. Warnings are shown either way.
+        clock: The source of time. Tests pass a `budget.ManualClock`.
         **options: Named as the flags: `model_dir`, `time_budget`, `target_loop_secs` and so on.
 
     Raises:
@@ -57,7 +59,7 @@ def fit(
             `SystemExit`. Ctrl-C saves too, and raises `KeyboardInterrupt`.
         budget.DivergedError: If the weights are not finite, or the loss stays so.
     """
-    clock = Clock()
+    clock = clock or Clock()
     host = Host(started_at=clock.now())
     refuse_keras_keywords(options)
     for field in dataclasses.fields(SetupOptions):
@@ -89,6 +91,7 @@ def connect(
     *,
     timeout: float | str = cloud.WAIT_SECS,
     credentials: Any = "default",
+    clock: Clock | None = None,
     **options: Any,
 ) -> Any:
     """Gives a script or notebook the strategy that the flags would. Call it before the model.
@@ -100,10 +103,11 @@ def connect(
         strategy: `auto`, `default`, `gpu`, `mirrored`, `multi_worker` or `tpu`.
         timeout: How long to wait for a named TPU to become ready.
         credentials: For the Cloud TPU API, if not the application's default ones.
+        clock: As for `fit`.
         **options: `backend`, `tpu`, `tpu_zone`, `gcp_project`, `cpu_devices`, `precision`,
             `deterministic` and `seed`.
     """
-    clock = Clock()
+    clock = clock or Clock()
     setup = SetupOptions.from_keywords({"strategy": strategy, **options})
     with log.shown_in_library(True):
         backend = choice.settle(setup.backend)

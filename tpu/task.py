@@ -33,6 +33,14 @@ _IN_PLACE_OF = {
 }
 
 
+def require_backend(name: str) -> None:
+    if name not in BACKENDS:
+        raise UsageError(
+            f"Expected Keras on TensorFlow or JAX, got {name}. "
+            "Set KERAS_BACKEND=tensorflow or KERAS_BACKEND=jax."
+        )
+
+
 def refuse_keras_keywords(names: Iterable[str]) -> None:
     if found := [f"for {name}, {_IN_PLACE_OF[name]}" for name in names if name in _IN_PLACE_OF]:
         raise UsageError(f"Got keywords of model.fit that differ here: {'; '.join(found)}.")
@@ -113,11 +121,7 @@ class Task:
             raise UsageError(
                 f"model: expected a keras.Model or a tpu.JaxModel, got {type(self.model).__name__}."
             )
-        if (backend := keras.backend.backend()) not in BACKENDS:
-            raise UsageError(
-                f"Expected Keras on TensorFlow or JAX, got {backend}. "
-                "Set KERAS_BACKEND=tensorflow or KERAS_BACKEND=jax."
-            )
+        require_backend(keras.backend.backend())
         if not self.model.compiled:
             raise UsageError("The model is not compiled: call model.compile(...) first.")
         return keras

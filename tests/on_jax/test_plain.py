@@ -11,11 +11,11 @@ import pytest
 
 import budget
 import tpu
+from tests.clock import manual_clock
 from tests.on_jax.helpers import X, Y, assert_identical, batches, fit, loss_of, make_plain
 from tests.processes import ROOT, run
 from tests.simulation import At, column, summary
-from tpu import library
-from tpu.backends.jax.call import Call
+from tpu.backends.jax.program import JaxProgram
 
 
 def test_it_gives_what_a_python_loop_gives_and_leaves_the_first_state_valid():
@@ -147,61 +147,50 @@ def test_bad_input_gets_one_message(model, options, message):
 
 
 @pytest.fixture
-def costs(monkeypatch):
-    """Puts `tpu.fit` on a manual clock, which each call, each step and each compile moves on."""
-    clock, call, compile_ = budget.ManualClock(), Call.__call__, Call.compile
-    costs = {"call": 0.0, "step": 0.0, "step in a loop": 0.0, "compile": 0.0, "counts": []}
+def clock(monkeypatch):
+    return manual_clock(monkeypatch, JaxProgram)
 
-    def timed(program, leaves, tally, block, count):
-        step = costs["step" if program.length == 1 else "step in a loop"]
-        clock.advance(costs["call"] + count * step)
-        costs["counts"].append(count)
-        return call(program, leaves, tally, block, count)
 
-    monkeypatch.setattr(Call, "__call__", timed)
-    monkeypatch.setattr(Call, "compile", lambda p: (clock.advance(costs["compile"]), compile_(p)))
-    monkeypatch.setattr(library, "Clock", lambda: clock)
-    return costs
+def slow_to_trace(clock, secs):
+    model = make_plain()
+    step = model.train_step
+    model.train_step = lambda state, batch: (clock.advance(secs), step(state, batch))[1]
+    return model
 
 
 @pytest.mark.parametrize(
-    ("given", "form"),
+    ("step_secs", "trace_secs", "form"),
     [
-        ({"call": 1e-3, "step": 1e-4, "step in a loop": 1e-4}, "fused"),
-        ({"call": 1e-3, "step": 1e-4, "step in a loop": 4e-3}, "xla"),
-        ({"call": 1e-3, "step": 1e-2, "step in a loop": 1e-2}, "xla"),
-        ({"call": 1e-3, "step": 1e-4, "step in a loop": 1e-4, "compile": 9.0}, "xla"),
+        ({"xla": 1e-3, "fused": 1e-4}, 0, "fused"),
+        ({"xla": 1e-3, "fused": 4e-3}, 0, "xla"),
+        ({"xla": 1e-2, "fused": 1e-3}, 0, "xla"),
+        ({"xla": 1e-3, "fused": 1e-4}, 9, "xla"),
     ],
     ids=["calls cost most", "a loop is slower", "steps are long", "compiling costs more"],
 )
 def test_auto_takes_the_faster_form_where_a_trial_pays_and_the_trial_leaves_no_trace(
-    costs, given, form
+    clock, step_secs, trace_secs, form
 ):
-    costs.update(given)
-    tried, named = make_plain(), make_plain()
-    assert fit(tried, max_steps=9000, stop_when=budget.MaxIteration(30)).loop_form == form
+    clock.step_secs = step_secs
+    tried, named = slow_to_trace(clock, trace_secs), make_plain()
+    assert fit(tried, max_steps=20_000, stop_when=budget.MaxIteration(30)).loop_form == form
     fit(named, max_steps=30, loop_form=form, model_dir="named")
     assert_identical(tried, named)
 
 
-def test_auto_is_not_misled_by_a_few_moments_in_which_the_machine_is_faster(costs, monkeypatch):
-    costs.update({"call": 1e-4, "step in a loop": 1e-3})
-    call, loops = Call.__call__, []
+def test_auto_is_not_misled_by_a_few_moments_in_which_the_machine_is_faster(clock):
+    class Uneven(dict):
+        def get(self, form, _):
+            is_lucky = 0.15 < clock.now() - began < 0.35
+            return {"xla": 5e-4 if is_lucky else 1.2e-3, "fused": 1e-3}[form]
 
-    def unevenly(program, *arguments):
-        if program.length > 1:
-            loops.append(len(costs["counts"]))
-        is_lucky = loops and 40 < len(costs["counts"]) - loops[0] < 130
-        costs["step"] = 5e-4 if is_lucky else 1.2e-3
-        return call(program, *arguments)
-
-    monkeypatch.setattr(Call, "__call__", unevenly)
+    began, clock.step_secs = clock.now(), Uneven()
     assert fit(make_plain(), stop_when=budget.MaxIteration(30)).loop_form == "fused"
 
 
-def test_a_shape_that_is_new_just_before_the_deadline_is_left_to_the_next_job(costs):
-    costs.update({"step": 1.0, "compile": 30.0})
-    result = fit(make_plain(), shuffle=False, time_budget="70s", max_steps=99, loop_form="xla")
+def test_a_shape_that_is_new_just_before_the_deadline_is_left_to_the_next_job(clock):
+    clock.step_secs["xla"], options = 1.0, {"time_budget": "70s", "steps_per_loop": 1}
+    result = fit(slow_to_trace(clock, 30), shuffle=False, max_steps=99, loop_form="xla", **options)
     assert (result.stop_reason, result.saved_step) == ("time_budget", 19)
 
 

@@ -356,9 +356,10 @@ def test_a_snapshot_that_is_written_late_holds_its_own_step(distributed, monkeyp
     trained_on, write, written = threading.Event(), bundle.write, []
 
     def late(*arguments):
-        assert trained_on.wait(600)
+        if threading.current_thread() is not threading.main_thread():
+            assert trained_on.wait(600)
+            written.append(arguments[0])
         write(*arguments)
-        written.append(arguments[0])
 
     def one_job(*hooks):
         with scope(distributed):
