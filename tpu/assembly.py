@@ -19,7 +19,7 @@ from tpu.backends.profile import Profile
 from tpu.backends.protocols import Backend
 from tpu.options import FitOptions, SetupOptions
 from tpu.runner import TaskRunner
-from tpu.task import Task
+from tpu.task import Task, require_backend
 
 
 def backend_named(name: str) -> Any:
