@@ -6,9 +6,9 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from budget.control.host import Host
 from budget.errors import UsageError, shown
 from budget.hooks import Hook, HookList
-from budget.job.host import Host
 from budget.job.job import Job
 from budget.job.parts import Parts
 from budget.job.runner_calls import named

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import budget
-from budget.job.host import Host
+from budget.control.host import Host
 
 
 class Device(budget.Runner):

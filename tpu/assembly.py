@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from budget import Engine
+from budget.control.host import Host
 from budget.errors import UsageError
-from budget.job.host import Host
 from budget.options.config import Config
 from budget.store.summary import Result
 from budget.timing.clock import Clock

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 from absl import flags as absl_flags
 
 from budget import log
+from budget.control.host import Host
 from budget.control.inbox import Inbox
 from budget.control.signals import Signals
 from budget.control.watch import Call, Exit, Watch
 from budget.errors import DivergedError, Stopped, UsageError, shown
-from budget.job.host import Host
 from budget.log import logger
 from budget.options import flags, values
 from budget.stops import Stop

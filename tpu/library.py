@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from budget import Hook, Stage, Trigger, log
+from budget.control.host import Host
 from budget.errors import UsageError
-from budget.job.host import Host
 from budget.store.summary import Result
 from budget.timing.clock import Clock
 from budget.timing.durations import parse_duration

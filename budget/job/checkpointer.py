@@ -17,10 +17,10 @@ from typing import Any
 
 import numpy as np
 
-from budget.job.agreement import MOST_GATHERED_BYTES
+from budget.control.agreement import MOST_GATHERED_BYTES
+from budget.health import NotFiniteError
 from budget.job.changes import Changes
 from budget.job.context import Context, Write, fill
-from budget.job.health import NotFiniteError
 from budget.job.reporting import Reporter
 from budget.job.state import Position
 from budget.log import logger

@@ -6,12 +6,12 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
+from budget.control.host import Host
 from budget.control.inbox import Inbox
 from budget.control.watch import Watch
 from budget.hooks import AnyEngine, HookList
 from budget.job.agenda import Agenda
 from budget.job.hook_calls import HookCalls
-from budget.job.host import Host
 from budget.job.runner_calls import RunnerCalls
 from budget.job.state import RunState
 from budget.options.config import Config

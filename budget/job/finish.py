@@ -5,8 +5,8 @@ from __future__ import annotations
 from budget import log
 from budget.control.watch import Call
 from budget.errors import UsageError
+from budget.health import NotFiniteError
 from budget.job import loop
-from budget.job.health import NotFiniteError
 from budget.job.parts import Parts
 from budget.log import logger
 from budget.runner import Loop

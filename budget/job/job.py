@@ -11,9 +11,9 @@ from budget import log
 from budget.control.listener import Listener
 from budget.control.watch import Exit
 from budget.errors import DeviceLostError, DivergedError, Stopped, UsageError
+from budget.health import NotFiniteError
 from budget.job import loop, restore, start
 from budget.job.finish import Finish, last_words, status_after_a_hang
-from budget.job.health import NotFiniteError
 from budget.job.parts import Parts
 from budget.job.planner import Plan
 from budget.job.runner_calls import in_plain_numbers

@@ -144,11 +144,20 @@ def _end_loop(job: Parts, before: Progress, loop: Loop) -> None:
             job.calls.call(None, job.runner.look_ahead, routine=True, cutoff=job.deadline.cutoff())
     is_finite = count(job, loop, secs)
     if loop.compiled:
-        job.compile_cache.keep()
+        _keep_programs(job)
     if loop.steps:
         _check_health(job, before.step, is_finite)
         job.hook_calls.tell("after_train_iter", job.agenda.hooks_after_step(before))
     job.hook_calls.tell("after_loop")
+
+
+def _keep_programs(job: Parts) -> None:
+    if not ((programs := job.programs) and job.runner.is_chief):
+        return
+    holds_data = job.runner.compiles_in_data
+    if programs.cache.is_local or job.config.records_in_bucket or not holds_data:
+        with job.calls.busy("compile"):
+            programs.keep(job.clock.wall(), job.folder.require_still_ours, is_private=holds_data)
 
 
 def count(job: Parts, loop: Loop, secs: float) -> bool:

@@ -7,8 +7,8 @@ import dataclasses
 import math
 
 from budget import stops
+from budget.control.agreement import ANY, FIRST_STOP, LEAST, MOST, first_of
 from budget.control.watch import Call
-from budget.job.agreement import ANY, FIRST_STOP, LEAST, MOST, first_of
 from budget.job.context import Context
 from budget.records import LoopRecord
 from budget.runner import Loop

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from budget.control.agreement import Workers
 from budget.control.watch import Call, Watch
 from budget.errors import UsageError, shown
-from budget.job.agreement import Workers
 from budget.overrides import overrides
 from budget.runner import Loop, Runner
 from budget.timing.clock import Clock

@@ -8,12 +8,15 @@ import json
 import math
 from collections.abc import Callable
 
+from budget.control.agreement import LEAST, MOST
 from budget.errors import UsageError
 from budget.job import restore
-from budget.job.agreement import LEAST, MOST
 from budget.job.parts import Parts
 from budget.log import logger
+from budget.options.values import OFF
 from budget.stops import Stop
+from budget.store.compile_cache import COMPILE_CACHE, Programs
+from budget.store.files import Location
 from budget.store.folder import History
 from budget.store.summary import Rehearsed
 from budget.timing import machine
@@ -38,7 +41,7 @@ def get_ready(job: Parts, history: History) -> Stop | None:
     # A run that is over needs no time, and only its restore can tell.
     if (stop := _stop(job, may_be_over=state.is_resumed)) and stop.is_signal:
         return stop
-    job.compile_cache.fetch()
+    _fetch_programs(job)
     restore.restore_weights(job, history)
     if not state.end and (stop := _stop(job) or restore.restore_data(job)):
         if stop.is_signal:
@@ -68,6 +71,17 @@ def get_ready(job: Parts, history: History) -> Stop | None:
         )
     job.exporter.require_room()
     return None
+
+
+def _fetch_programs(job: Parts) -> None:
+    runner, url = job.runner, job.config.compile_cache
+    if url != OFF and (local := runner.compile_cache_folder):
+        cache = Location.at(url, job.host.drivers) if url else job.folder.root / COMPILE_CACHE
+        job.programs = Programs(
+            cache, local, f"{machine.processor()}\n{runner.describe_platform()}"
+        )
+        with job.calls.busy("compile"):
+            job.programs.fetch()
 
 
 def _stop(job: Parts, *, may_be_over: bool = False) -> Stop | None:

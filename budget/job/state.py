@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from budget.job.health import Health
+from budget.health import Health
 from budget.log import logger
 from budget.options.config import Config
 from budget.progress import Progress

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from budget.log import logger
 from budget.store.files import Location
 
 COMPILE_CACHE = "compile_cache"
@@ -19,43 +22,67 @@ class Programs:
     """Copies files between the cache and the local folder that the framework itself uses.
 
     The framework never sees the cache, since it would trust a damaged or foreign entry, and may
-    not reach the store. Files that are not named as entries are left alone.
+    not reach the store. Files that are not named as entries are left alone. No fault of the cache
+    harms a job: it then compiles for itself.
 
     Args:
         platform: All that a program depends on beside its name.
     """
 
     def __init__(self, cache: Location, local: str, platform: str) -> None:
-        self._cache = cache
+        self.cache = cache
         self._local = Path(local)
         self._kind = f"{zlib.crc32(platform.encode()):08x}"
         self._known: set[str] = set()
         self._damaged: list[str] = []
+        self._has_failed = False
 
-    def fetch(self) -> int:
-        """Returns how many programs it found for this kind of machine."""
+    def fetch(self) -> None:
+        with self._tolerated():
+            self._fetch()
+        if self._known:
+            logger.info("Compiled programs found in the cache: %d.", len(self._known))
+
+    def keep(self, wall: float, guard: Callable[[], None], *, is_private: bool) -> None:
+        """Stores what the framework has added, after `guard`. Beyond the cap, the oldest go."""
+        if not self._has_failed:
+            with self._tolerated():
+                guard()
+                self._keep(wall, is_private)
+
+    @contextlib.contextmanager
+    def _tolerated(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._has_failed = True
+            logger.warning(
+                "Cannot use the compile cache %r: %s. This job goes on without it.",
+                self.cache.url,
+                error.strerror or error,
+            )
+
+    def _fetch(self) -> None:
         for entry in self._entries():
             name = entry["name"]
             if entry["kind"] != self._kind or name in self._known:
                 continue
-            content = (self._cache / entry[0]).read()
+            content = (self.cache / entry[0]).read()
             if _crc(content) != entry["crc"]:
                 self._damaged.append(entry[0])
                 continue
             self._local.mkdir(mode=0o700, exist_ok=True)
             Location.at(str(self._local / name)).write(content)
             self._known.add(name)
-        return len(self._known)
 
-    def keep(self, wall: float, *, is_private: bool = False) -> None:
-        """Stores what the framework has added. Beyond the cap, the oldest entries go."""
+    def _keep(self, wall: float, is_private: bool) -> None:
         names = set(os.listdir(self._local)) - self._known if self._local.exists() else set()
         self._known |= names
         new = [path for name in sorted(names) if _fits(path := self._local / name)]
         for path in new:
             content = path.read_bytes()
-            self._cache.make_folder()
-            entry = self._cache / f"{wall:012.0f}-{_crc(content)}-{self._kind}-{path.name}"
+            self.cache.make_folder()
+            entry = self.cache / f"{wall:012.0f}-{_crc(content)}-{self._kind}-{path.name}"
             (entry.write_privately if is_private else entry.write)(content)
         if new:
             self._prune()
@@ -63,7 +90,7 @@ class Programs:
     def _prune(self) -> None:
         size = 0
         for entry in self._entries():
-            file = self._cache / entry[0]
+            file = self.cache / entry[0]
             is_damaged = entry[0] in self._damaged and _crc(file.read()) != entry["crc"]
             size += 0 if is_damaged else file.size()
             if is_damaged or size > MAX_BYTES:
@@ -71,7 +98,7 @@ class Programs:
 
     def _entries(self) -> list[re.Match[str]]:
         """The newest first."""
-        return list(filter(None, map(_ENTRY.fullmatch, reversed(self._cache.names()))))
+        return list(filter(None, map(_ENTRY.fullmatch, reversed(self.cache.names()))))
 
 
 def _fits(path: Path) -> bool:

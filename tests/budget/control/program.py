@@ -14,8 +14,8 @@ import threading
 import time
 
 import budget
+from budget.control.host import Host
 from budget.control.signals import Signals
-from budget.job.host import Host
 from budget.store.files import Location
 from budget.timing.clock import Clock
 from tests.simulation import At, Device

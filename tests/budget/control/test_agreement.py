@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from budget.job.agreement import Workers
+from budget.control.agreement import Workers
 from budget.stops import Stop
 
 
