@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from budget.errors import UsageError
@@ -30,7 +30,7 @@ class Feed:
     def __init__(self, backend: Backend, steps_per_epoch: int | None, clock: Clock) -> None:
         self._backend, self._agree, self._clock = backend, backend.cluster.agree, clock
         self._is_a_function = is_a_function(backend.inputs.train)
-        self._place = Place()
+        self._place, self._step = Place(), 0
         facts = Facts() if self._is_a_function else self.source.facts
         self.batches = 0
         self.steps_per_epoch = steps_per_epoch or facts.epoch
@@ -40,12 +40,12 @@ class Feed:
         self._cursor: Cursor | None = None
         self._error: Exception | None = None
         self._opened_at = 0
-        self._has_ended = self._is_in_a_later_pass = False
+        self._has_moved = self._has_ended = self._is_in_a_later_pass = False
 
     @functools.cached_property
     def source(self) -> Source:
         """A function is asked for its data only once the job's first step is known."""
-        return self._backend.source(self._place.batches)
+        return self._backend.source(self._step)
 
     @property
     def place(self) -> Place:
@@ -64,7 +64,7 @@ class Feed:
                 return total._replace(ended=True)
             ran = steps(cursor, count - total.steps)
             total, self._error = total.then(ran), ran.error
-            self.batches += ran.steps
+            self.batches, self._step = self.batches + ran.steps, self._step + ran.steps
             if not ran.ended or self._leave(cursor):
                 break
         return total._replace(ended=False)
@@ -97,29 +97,33 @@ class Feed:
         if self._error:
             self.source.forget()  # A bookmark may hold the bad record, which is about to be mended.
         notes, files = self.source.get_state(place, self.open if is_there else None)
-        return {**notes, "place": dataclasses.asdict(place)}, files
-
-    def expect(self, notes: Mapping[str, Any]) -> None:
-        """Takes on a checkpoint's place. Format 1 has only the step, and one stream."""
-        self._place = Place(**notes["data"]["place"]) if "data" in notes else Place()
-        if "step" in notes and (self._is_a_function or "data" not in notes):
-            self._place = Place(batches=notes["step"])
+        step = self._step + place.batches - self.place.batches
+        return {"step": step, "data": {**notes, "place": dataclasses.asdict(place)}}, files
 
     def restore(self, stored: Stored) -> None:
+        """Takes on what `get_state` gave, once. Format 1 has only the step, and one stream."""
+        if self._has_moved:
+            return
+        data = stored.notes.get("data", {})
+        self._place = Place(**data.get("place", {}))
+        self._step = stored.notes.get("step", self._place.batches)
+        if self._is_a_function or not data:
+            self._place = Place(batches=self._step)
         files = stored.private(self.source.bookmark_files)
         [all_have_them] = self._agree([len(files) == len(self.source.bookmark_files)])
-        self.source.set_state(stored.notes.get("data", {}), files if all_have_them else {})
+        self.source.set_state(data, files if all_have_them else {})
+        self.move_to_its_place()
 
     def move_to_its_place(self) -> None:
-        """Does what can be done at once. `replay` does the rest."""
-        self._fit_the_data()
-        self._close_the_cursor()
-        self.batches, self._has_ended, self._is_in_a_later_pass = 0, False, False
-        self.source.move_to(self._place)
+        """Does what can be done at once, unless it has. `replay` does the rest."""
+        if not self._has_moved:
+            self._has_moved = True
+            self._fit_the_data()
+            self.source.move_to(self._place)
 
     def replay(self, step: int) -> Iterator[int]:
         """Reads up to the place, just as training did, and yields how far of `step` that is."""
-        self.batches = self.source.start()
+        self.batches = self.source.batches_behind()
         whole = left = self._place.batches - self.batches
         is_worth_a_word = whole > 1
         count, reported = 1.0, self._clock.now()
@@ -140,12 +144,14 @@ class Feed:
 
     def restart(self) -> bool:
         """Opens a fresh pass, and returns whether the data had a place to lose."""
-        self._fit_the_data()
+        self.move_to_its_place()
         source = self.source
         if self._place.batches and source.facts.is_replayed:
+            self._close_the_cursor()
+            self._has_ended = self._is_in_a_later_pass = False
             self._place = self._place.at_a_fresh_pass(self.steps_per_epoch)
             source.forget()
-        self.move_to_its_place()
+            source.move_to(self._place)
         self.batches = self._place.batches
         return source.facts.is_replayed
 

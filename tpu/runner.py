@@ -107,14 +107,16 @@ class TaskRunner(Runner):
 
     def verify(self, folder: str) -> None:
         self._stored = Stored(folder, self.backend.name, self.backend.drivers, self.backend.read)
-        self.feed.expect(self._stored.notes)
 
     def enter_stage(self, stage: Stage) -> None:
         with self._training_call(), self._cluster.scope():
             self._trainee.enter(stage)
         self._stages_entered += 1
-        stored = self._stored.notes.get("stages_entered", 0) if self._stored else 0
-        if self._stages_entered < stored and self.backend.builds_by_tracing:
+        is_over = self._stored and self._stages_entered < self._stored.notes.get(
+            "stages_entered", 0
+        )
+        if self._stored and is_over and self.backend.builds_by_tracing:
+            self.feed.restore(self._stored)
             self.backend.program(self.feed.source)  # It may build what later stages leave idle.
         for name in ("program", "_saves"):
             vars(self).pop(name, None)
@@ -129,8 +131,8 @@ class TaskRunner(Runner):
         self._form = self._stored_form = stored.notes["loop_form"]
         with self._host_call():
             self.feed.restore(stored)
-            stored.restore(self.program.state, self.program.traits)
             self.program.set_state(stored.notes)
+            stored.restore(self.program.state, self.program.traits)
             with self._cluster.scope():
                 self._trainee.override_restored(stored.notes.get("settings"))
 
@@ -262,12 +264,12 @@ class TaskRunner(Runner):
         at_a_hang = self._hang.get(threading.current_thread())
         data, bookmark = self.feed.get_state(at_a_hang)
         notes = {
+            **data,
+            "traits": self.program.traits,
             **self.program.get_state(),
             "stages_entered": self._stages_entered,
             "loop_form": self._form if at_a_hang or self.feed.has_begun else None,
             "settings": self._trainee.settings,
-            "traits": self.program.traits,
-            "data": data,
         }
         return self._saves.writer(notes, bookmark, copies=copies)
 

@@ -67,7 +67,7 @@ class Task:
         model: A compiled Keras model, whose `train_step` and `test_step` are used, or a `JaxModel`.
         train: Arrays as a tuple `(x[, y[, weights]])`, a batched `tf.data.Dataset`, a
             `keras.utils.PyDataset` or an iterable of batches. Finite data is one epoch, and is
-            repeated. Or a function from the first step to an endless dataset that starts there.
+            repeated. Or a function from a step to the batches from there on.
         validation: Finite data of the same kinds, or a dictionary of such sets by name.
         steps_per_epoch: The length of an epoch, where the data does not say it.
         callbacks: Keras callbacks.

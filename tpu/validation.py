@@ -128,7 +128,7 @@ class _Set:
             return checksums.of_validation(name, fingerprint, "TPU")
         if len(set(self._sums)) > 1:
             return checksums.of_validation(name, "any", "it differs from pass to pass")
-        return checksums.of_validation(name, f"{self._sums[0]:x}" if self._sums else None, "sum")
+        return checksums.of_validation(name, f"{self._sums[0]:x}" if self._sums else None)
 
     def leave(self) -> None:
         if self._cursor and self.evaluation:

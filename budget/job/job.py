@@ -81,6 +81,9 @@ class Job:
 
     def finish(self, done: Loop | None = None) -> None:
         """Closes the job. If training is not over, the run ends with the loop that is `done`."""
+        if self._loops and self._is_in_a_loop and done is None:
+            self.fail(error := UsageError("A loop is in hand: give finish() what has come of it."))
+            raise error
         self._job.inbox.end_run()
         self.next_loop(done)
         self._life.close()

@@ -113,3 +113,43 @@ def test_an_iterator_whose_state_cannot_be_stored_is_replayed(caplog):
     job(Opaque(), 4)
     assert job(Opaque(), 7)[0] == list(range(1, 8))
     assert "Replaying" in caplog.text
+
+
+class Refusing(Counting):
+    def set_state(self, state):
+        raise ValueError("It is of another source.")
+
+
+class Augmenting(Counting):
+    def __next__(self):
+        return super().__next__() + np.random.randint(99)
+
+
+class ShuffledAndAugmenting(Shuffled):
+    def __iter__(self):
+        return (batch + np.random.randint(99) for batch in super().__iter__())
+
+
+@pytest.mark.parametrize("make", [Refusing, Augmenting, ShuffledAndAugmenting])
+def test_a_loader_that_no_bookmark_can_serve_is_replayed_as_it_began(make):
+    np.random.seed(0)
+    unbroken, _ = job(make(), 15, "unbroken")
+    np.random.seed(0)
+    job(make(), 7)
+    np.random.seed(1)
+    seen, result = job(make(), 15)
+    assert (seen, result.exact) == (unbroken, True)
+
+
+def test_a_function_is_asked_for_the_runs_step_and_the_batch_before_it():
+    def function(first):
+        asked.append(first)
+        return INPUTS["a function"]()(first)
+
+    asked = []
+    job(function, 3, "fresh")
+    job(INPUTS["a generator"](), 7)
+    job(INPUTS["a generator"](), 9, data_resume="restart")
+    job(function, 12)
+    job(function, 15)
+    assert asked == [0, 9, 11, 12]

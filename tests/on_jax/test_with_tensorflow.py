@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import tpu
 from tests.on_jax.helpers import X, Y, assert_identical, fit, make_model, make_tape, seen_by
 from tests.processes import run
 
@@ -58,7 +59,7 @@ def test_without_a_bookmark_only_the_pass_in_hand_is_read_again(monkeypatch):
     job(102)
     read.clear()
     seen = job(104)
-    assert len(read) <= 20  # The first pass too, for the shapes.
+    assert len(read) <= 20  # Twice: its first batch also shows the shapes.
     assert (
         seen == job(104, "unbroken") and len(np.unique(np.reshape(seen[:100], (20, 5)), axis=0)) > 9
     )
@@ -121,3 +122,33 @@ def test_jax_never_imports_tensorflow_and_each_refuses_the_others_checkpoint():
         assert sorted(Path(folder).rglob("*")) == before
     make_digits = importlib.import_module("tpu.tasks.digits").make_model
     make_digits("mlp").load_weights("tensorflow/model.keras")  # As that message says.
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_each_part_of_a_datasets_batch_keeps_its_own_shape():
+    import tensorflow as tf
+
+    def numbers(count, dtype):
+        return tf.data.Dataset.from_tensor_slices(np.arange(1, count + 1).astype(dtype)).batch(4)
+
+    def train_step(total, batch):
+        return total + sum(leaf.sum().astype("float32") for leaf in batch), {"loss": 0.0}
+
+    zipped = tf.data.Dataset.zip(numbers(10, "float64"), numbers(12, "uint8"))
+    data = zipped.map(lambda x, y: (x, y, tf.ones((4, 2), tf.bfloat16), x[:, None][:, :0], x[0]))
+    for epochs in (1, 3):
+        fit(model := tpu.JaxModel(np.float32(0), train_step), data, max_epochs=epochs)
+    assert model.state == 3 * (55 + 78 + 3 * 8 + 1 + 5 + 9)
+
+
+def test_other_batches_from_python_inside_a_pipeline_are_noticed_after_the_first():
+    import tensorflow as tf
+
+    def generated(factor):
+        spec = tf.TensorSpec([2], tf.int32)
+        numbers = ([factor * n] * 2 for n in range(99))
+        return tf.data.Dataset.from_generator(lambda: numbers, output_signature=spec)
+
+    for steps in (3, 5):
+        assert fit(make_tape(), generated(1), max_steps=steps).exact
+    assert "Batch 5 of the input" in fit(make_tape(), generated(2), max_steps=7).changes[0]

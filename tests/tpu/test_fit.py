@@ -35,7 +35,7 @@ def test_a_run_with_only_a_budget_returns_its_summary_and_leaves_its_files(clock
     ("arguments", "message"),
     [
         ({"model": keras.Sequential([keras.layers.Dense(1)])}, "not compiled"),
-        ({"train": lambda step: (X, Y)}, "expected a batched tf.data.Dataset, got tuple"),
+        ({"train": lambda step: (X, Y)}, "expected it to return batches, got tuple"),
         ({"train": make_data().unbatch()}, "got single examples"),
         ({"train": make_data().take(0)}, "train: the dataset is empty"),
         ({"train": make_data().filter(lambda *_: False)}, "train: the dataset is empty"),

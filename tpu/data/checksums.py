@@ -12,6 +12,8 @@ import numpy as np
 from budget.runner import Checksum
 from tpu.data.batches import SparseRows, holds_text
 
+# A batch is known again by about this many values of each array.
+CHECKED_VALUES = 1 << 16
 _CHUNK_BYTES = 1 << 22
 # Of an array that is mapped from a file, at most this many chunks are read, from all over it.
 _MOST_MAPPED_CHUNKS = 128
@@ -29,8 +31,7 @@ def of_arrays(arrays: Iterable[Any], total: int = 0) -> int:
     return total
 
 
-def of_a_sample(arrays: Iterable[np.ndarray], values: int, total: int = 0) -> int:
-    """Of about so many values from each array."""
+def of_a_batch(arrays: Iterable[np.ndarray], values: int = CHECKED_VALUES, total: int = 0) -> int:
     return of_arrays((one.flat[:: one.size // values | 1] for one in arrays), total)
 
 

@@ -74,13 +74,10 @@ class OwnGenerators:
         """How those that the loader has drawn from stood before its first pass."""
         return {name: self._first[name] for name in sorted(self._used)}
 
-    def set_state(self, states: States) -> bool:
-        """Goes back to before the first pass, and returns whether this job began otherwise."""
-        known = {name: state for name, state in states.items() if name in self._first}
-        if differs := any(self._first[name] != state for name, state in known.items()):
-            self._first |= known
-            self._states = dict(self._first)
-        return differs
+    def set_state(self, states: States) -> None:
+        """Gives the first pass, which must not have begun, those of the run's first job."""
+        self._first |= {name: state for name, state in states.items() if name in self._first}
+        self._states = dict(self._first)
 
     def lent_to(self, batches: Iterator[Any]) -> Iterator[Any]:
         """One pass, which must not have begun."""

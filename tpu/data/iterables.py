@@ -6,12 +6,13 @@ import functools
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
-from budget.errors import UsageError
+from budget.errors import UsageError, first_line
+from budget.log import logger
 from tpu.data import checksums
 from tpu.data.batches import Rules
-from tpu.data.generators import OwnGenerators, States
+from tpu.data.generators import OwnGenerators
 from tpu.data.order import Order
 
 # Validation data that can be read only once is kept in memory, up to both of these.
@@ -66,7 +67,8 @@ class FromStep:
 
     def read(self, order: Order, epoch: int, first: int) -> Iterator[Any]:
         batches = self._function(first)
-        if not isinstance(batches, Iterable):
+        is_arrays = isinstance(batches, tuple) and any(hasattr(one, "shape") for one in batches)
+        if is_arrays or not isinstance(batches, Iterable):
             raise UsageError(f"train: expected it to return batches, got {type(batches).__name__}.")
         batches = getattr(batches, "as_numpy_iterator", batches.__iter__)()
         return (_copy(self.rules, "train", batch) for batch in batches)
@@ -92,6 +94,7 @@ class Iterated:
         self.may_hold_records = not type(iterable).__module__.startswith("grain.")
         self._first: list[Any] = []
         self._begun: Iterator[tuple[Any, bytes | None]] | None = None
+        self._resumed: Iterator[tuple[Any, bytes | None]] | None = None
 
     def peek(self) -> list[Any]:
         """The first epoch goes on from here: to open another might draw another order."""
@@ -104,23 +107,25 @@ class Iterated:
         return self._first
 
     def read(self, order: Order, epoch: int, first: int) -> Iterator[Any]:
-        begun, self._begun = self._begun, None
+        begun, self._begun, self._resumed = self._resumed or self._begun, None, None
         for batch, bookmark in begun or self._open():
             self.bookmark = bookmark
             yield batch
 
-    def begin_from(self, states: States) -> None:
-        """Gives the first pass the random generators that it had in the run's first job."""
-        if not isinstance(self._iterable, Iterator) and self.generators.set_state(states):
-            self._first = []
-            self.peek()
-
-    def go_to(self, bookmark: bytes) -> None:
-        """Makes the next `read` go on from there."""
-        found, iterator = json.loads(bookmark), iter(self._iterable)
-        state = found["bookmark"]
-        iterator.set_state(bytes.fromhex(state) if found["bookmark_is_bytes"] else state)  # type: ignore[attr-defined]
-        self._begun = self._open(iterator)
+    def go_to(self, bookmark: bytes | None) -> bool:
+        """Makes the next `read` go on from there if it can, and else from the first batch."""
+        self._resumed = None
+        if bookmark:
+            found = json.loads(bookmark)
+            state, iterator = found["bookmark"], cast(Any, iter(self._iterable))
+            try:
+                iterator.set_state(bytes.fromhex(state) if found["bookmark_is_bytes"] else state)
+                self._resumed = self._open(iterator)
+            except Exception as error:
+                logger.warning(
+                    "The iterator's stored state is not used: %s", first_line(error)[:200]
+                )
+        return self._resumed is not None
 
     def _open(self, iterator: Iterator[Any] | None = None) -> Iterator[tuple[Any, bytes | None]]:
         def marked() -> Iterator[tuple[Any, bytes | None]]:

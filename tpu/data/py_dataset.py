@@ -20,7 +20,7 @@ import numpy as np
 from budget.errors import UsageError
 from budget.overrides import overrides
 from tpu.data.batches import Rules
-from tpu.data.generators import OwnGenerators, States
+from tpu.data.generators import OwnGenerators
 from tpu.data.order import Order
 
 _in_this_worker: Any = None
@@ -65,9 +65,6 @@ class PyDatasetReader:
             indices, np.random.SeedSequence([order.seed or 0, 0 if repeats else epoch])
         ):
             yield self.rules.batch(self._name, batch)
-
-    def begin_from(self, states: States) -> None:
-        self.generators.set_state(states)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)

@@ -110,8 +110,8 @@ class Source(Protocol):
     def move_to(self, place: Place) -> None:
         """Sets the data as near before `place` as it can be set at once."""
 
-    def start(self) -> int:
-        """How many of the stream's batches then lie behind it. The loop form is known by now."""
+    def batches_behind(self) -> int:
+        """How many then lie before its first cursor. It may go nearer, now that the form is set."""
 
     def open(self) -> Any:
         """The next `Cursor`, or None if the data has no more."""

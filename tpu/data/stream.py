@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import json
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -21,8 +22,8 @@ from tpu.data.source import Facts, Place, Source
 BOOKMARK = "iterator.json"
 # More batches than any back end reads ahead of the step, and the room for their bookmarks.
 _REMEMBERED, _MAX_BOOKMARK_BYTES = 4096, 64 << 20
-# A batch is known again by about this many values of each array. Format 2 took the second number.
-_CHECKED_VALUES, _FORMERLY_CHECKED = 1 << 16, 256
+# Format 2 knew a batch by this many values of each array.
+_FORMERLY_CHECKED = 256
 
 
 def other_batch(number: int) -> str:
@@ -54,18 +55,12 @@ class Stream(Source):
 
     Batches are numbered from 0, across epochs, and each has a mark. That of a batch which is only
     reached by reading all earlier ones covers those too. A resume checks the last one.
-
-    Attributes:
-        first_batches: They show the types and shapes.
     """
 
     bookmark_files = (BOOKMARK,)
 
     def __init__(self, reader: Reader, order: Order, *, may_store_records: bool) -> None:
         self.reader, self.order = reader, order
-        self.first_batches = reader.peek()
-        if not self.first_batches:
-            raise empty_dataset("train")
         self._iterated = iterated = reader if isinstance(reader, Iterated) else None
         self.facts = Facts(
             epoch=reader.length,
@@ -74,9 +69,11 @@ class Stream(Source):
             is_replayed=bool(iterated),
             batch_size=reader.batch_size if isinstance(reader, Arrays) else None,
         )
-        self._is_chained = bool(iterated and iterated.bookmark is None)
+        self._is_chained = False
+        self._last: Any = None
+        self._begun: Iterator[Any] | None = None
         self._may_bookmark = may_store_records or not (iterated and iterated.may_hold_records)
-        self._values = _CHECKED_VALUES
+        self._values = checksums.CHECKED_VALUES
         self._next = self._start = self._chain = 0
         self._marks = collections.deque[tuple[int, int]](maxlen=_REMEMBERED)
         self._bookmarks = collections.deque[tuple[int, bytes]]()
@@ -84,26 +81,43 @@ class Stream(Source):
         self._caveats: list[str] = []
 
     def move_to(self, place: Place) -> None:
-        self._start = 0 if self._iterated else place.batches
         if not place.batches:  # A fresh pass has other batches by the same numbers.
             self._expected.clear()
             self._bookmarks.clear()
-        if self._iterated and (bookmark := _of_batch(place.batches - 1, self._bookmarks)):
-            self._iterated.go_to(bookmark)
-            self._start = place.batches - 1
-        self._next, self._chain = self._number(place) - place.batches + self._start, 0
-        self._look_back(self._next)
+        self._start, self._chain = place.batches, 0
+        if iterated := self._iterated:
+            self._last = next(iter(iterated.peek()), None)
+            self._is_chained = iterated.bookmark is None
+            is_there = iterated.go_to(_of_batch(place.batches - 1, self._bookmarks))
+            self._start = place.batches - 1 if is_there else 0
+        self._next = self._number(place) - place.batches + self._start
+        if not iterated and self._next - 1 in self._expected:
+            self._last = next(self._read(self._next - 1), None)
+            if self._last is not None:
+                self._note(self._next - 1, self._last)
         self.begin(self._next)
+
+    def any_batch(self) -> Any:
+        """For its shapes: one that `move_to` has read, or else the next, which stays to be read."""
+        if self._last is None and not self._iterated:
+            rest = self._read(self._next)
+            first = list(itertools.islice(rest, 1))
+            self._begun = itertools.chain(first, rest)
+            self._last = next(iter(first or self.reader.peek()), None)
+        if self._last is None:
+            raise empty_dataset("train")
+        return self._last
 
     def begin(self, first: int) -> None:
         """Tells a subclass the number of the batch that its next cursor begins with."""
 
-    def start(self) -> int:
+    def batches_behind(self) -> int:
         return self._start
 
     def next_pass(self) -> Iterator[Any]:
         """The rest of the epoch in hand."""
-        for batch in self._read(self._next):
+        begun, self._begun = self._begun, None
+        for batch in begun or self._read(self._next):
             is_chained = self._is_chained and self._values != _FORMERLY_CHECKED
             self._chain = self._note(self._next, batch, self._chain * is_chained)
             if self._iterated and (bookmark := self._iterated.bookmark):
@@ -122,7 +136,9 @@ class Stream(Source):
         state: dict[str, Any] = {"seed": self.order.seed, "marks": marks, "values": self._values}
         if isinstance(self.reader, Iterated | PyDatasetReader):
             state["generators"] = self.reader.generators.get_state()
-        if self._may_bookmark and (bookmark := _of_batch(last, self._bookmarks)):
+        # What a loader has drawn from the process's generators, only a replay draws again.
+        is_whole = self._may_bookmark and not state.get("generators")
+        if is_whole and (bookmark := _of_batch(last, self._bookmarks)):
             return {"stream": state, "iterator": zlib.crc32(bookmark)}, {BOOKMARK: bookmark}
         return {"stream": state}, {}
 
@@ -133,26 +149,20 @@ class Stream(Source):
             self.order = Order(state["seed"])
         self._expected, self._values = dict(state["marks"]), state.get("values", _FORMERLY_CHECKED)
         if isinstance(self.reader, Iterated | PyDatasetReader):
-            self.reader.begin_from(state.get("generators", {}))
-        if self._iterated:
-            self.first_batches = self._iterated.peek()
-        bookmark = files.get(BOOKMARK, b"")
+            self.reader.generators.set_state(state.get("generators", {}))
+        bookmark, last = files.get(BOOKMARK, b""), notes["place"]["batches"] - 1
         if notes.get("bookmark") is not None and "bookmark_is_bytes" in notes:  # Format 2.
-            bookmark = json.dumps(notes).encode()
-        elif zlib.crc32(bookmark) != notes.get("iterator"):
-            return
-        if not self._is_chained:
-            self._bookmarks.append((notes["place"]["batches"] - 1, bookmark))
+            self._bookmarks.append((last, json.dumps(notes).encode()))
+        elif zlib.crc32(bookmark) == notes.get("iterator"):
+            self._bookmarks.append((last, bookmark))
 
     def settings(self, place: Place) -> dict[str, Any]:
-        """An iterable is known by its first batch, and other data by the last one trained on."""
+        """Even a job that replays nothing reads an iterable's first batch, or else the last one."""
         found = {"batch_size": self.facts.batch_size}
         if isinstance(self.reader, Arrays | Listed):  # All of these is known.
             return found
         number = 0 if self._iterated else self._number(place) - 1
-        self._look_back(number + 1)
-        first = self._mark_of(self._iterated.peek()[0]) if self._iterated else None
-        mark = _of_batch(number, self._marks) if first is None else first
+        mark = self._mark_of(self.any_batch()) if self._iterated else _of_batch(number, self._marks)
         given = f"{number} {self._values} {self.reader.length}"
         change = next(iter(self._caveats), other_batch(number))
         return {**found, "a batch": Checksum(None if mark is None else f"{mark:x}", change, given)}
@@ -164,11 +174,6 @@ class Stream(Source):
         """That of the batch which comes next there."""
         return place.origin * (self.reader.length or 0) + place.batches
 
-    def _look_back(self, done: int) -> None:
-        is_due = done - 1 in self._expected and not self._iterated
-        if is_due and (batch := next(self._read(done - 1), None)) is not None:
-            self._note(done - 1, batch)
-
     def _note(self, number: int, batch: Any, chain: int = 0) -> int:
         """Remembers a batch's mark, and checks it if the checkpoint has one."""
         self._marks.append((number, mark := self._mark_of(batch, chain)))
@@ -177,7 +182,7 @@ class Stream(Source):
         return mark
 
     def _mark_of(self, batch: Any, chain: int = 0) -> int:
-        return checksums.of_a_sample(self.reader.rules.leaves(batch), self._values, chain)
+        return checksums.of_a_batch(self.reader.rules.leaves(batch), self._values, chain)
 
     def _read(self, number: int) -> Iterator[Any]:
         length = self.reader.length

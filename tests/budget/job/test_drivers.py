@@ -191,7 +191,7 @@ def test_a_driver_that_misuses_the_job_is_told_so():
         engine.run()
     with pytest.raises(UsageError, match="has not started"):
         engine.job.next_loop()
-    with pytest.raises(UsageError, match=r"expected a budget\.Loop"), engine.job as job:
+    with pytest.raises(UsageError, match="A loop is in hand"), engine.job as job:
         job.next_loop()
     assert summary()["saved_step"] is None
     with pytest.raises(UsageError, match="runs once"):

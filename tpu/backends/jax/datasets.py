@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
+import collections
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -19,20 +20,27 @@ from tpu.backends.jax.input import (
     Batches,
     ValidationData,
     block_length,
+    length_of,
     prepared,
 )
+from tpu.data import checksums
 from tpu.data.batches import Rules
-from tpu.data.inputs import Inputs
+from tpu.data.inputs import Inputs, empty_dataset
 from tpu.data.iterables import Iterated
 from tpu.data.source import Place
-from tpu.data.tfdata import blocks, bookmark
+from tpu.data.stream import other_batch
+from tpu.data.tfdata import bookmark
+from tpu.data.tfdata.blocks import Block, Blocks, plain
 from tpu.data.tfdata.cursor import Cursor
 from tpu.data.tfdata.reading import Reading
 from tpu.data.tfdata.source import DatasetSource, require_dataset, require_finite
 
 
 class FromDataset(DatasetSource):
-    """It is read in blocks, since Python takes as long for a block as for one batch."""
+    """It is read in blocks, since Python takes as long for a block as for one batch.
+
+    Where all of it is replayed, the last batch that was trained on is checked too.
+    """
 
     arrays = None
 
@@ -41,91 +49,164 @@ class FromDataset(DatasetSource):
     ) -> None:
         require_dataset("train", inputs.train)
         _require_dense("train", inputs.train)
-        reading = Reading(inputs.train, clock, may_repeat=True)
-        super().__init__(
-            reading,
-            inputs.validation.values(),
-            is_replayed=True,
-            may_store_records=may_store_records,
-        )
+        reading, sets = Reading(inputs.train, clock, may_repeat=True), inputs.validation.values()
+        super().__init__(reading, sets, is_replayed=True, may_store_records=may_store_records)
         # A random operation in it starts over with each pass, as under `model.fit`.
         reading.reopens, reading.stacks = not self.pipeline.is_storable, True
         self._rules, self._stop = inputs.rules, stop
+        self._is_marked = reading.reopens and not self.pipeline.caveats
+        self._taken = 0
+        self._mark: list[int] = []  # How many batches were taken, and a checksum of the last.
+        self._caveats: list[str] = []
 
     @functools.cached_property
     def example(self) -> Any:
-        """Its first batch. Nothing here goes by the clock, so all processes stack alike."""
-        sample, spec = self.reading.sample(most=1), self.reading.dataset.element_spec
-        self._look_at_the_first_batch()
-        batch = _converted(self._rules, sample.batches[0])
-        if not (self._rules.preprocess or blocks.why_not_stackable(spec, sample)):
-            most = block_length(batch)
-            self.reading.layout = blocks.Blocks.for_sample(spec, sample, most, None, None)
+        """Any batch. Nothing here goes by the clock, so all processes stack alike."""
+        batches, spec = self.reading.sample(most=1).batches, self.reading.dataset.element_spec
+        if not batches:
+            raise empty_dataset("train")
+        batch, leaves = self._converted(batches[0]), tf.nest.flatten(spec)
+        has_ranks = all(
+            isinstance(one, tf.TensorSpec) and one.shape.rank is not None for one in leaves
+        )
+        if has_ranks and not self._rules.preprocess:
+            self.reading.layout = _AnyShapes(spec, block_length(batch), batch_size=0, ahead=2)
         return batch
 
+    def batches_behind(self) -> int:
+        self._taken = super().batches_behind()
+        return self._taken
+
     def open(self) -> Batches | None:
-        cursor, spec = super().open(), self.reading.dataset.element_spec
-        read = functools.partial(_Item.of, structure=spec, rules=self._rules)
-        return cursor and _Fetched(cursor, read, self._stop)
+        cursor = super().open()
+        return cursor and _Fetched(
+            cursor, self._runs, self._note if self._is_marked else None, self._stop
+        )
 
     def get_state(
         self, place: Place, cursor: Callable[[], Any] | None
     ) -> tuple[dict[str, Any], dict[str, bytes]]:
-        return super().get_state(place, cursor and (lambda: (one := cursor()) and one.at_rest()))
+        at_rest = cursor and (lambda: (fetched := cursor()) and fetched.at_rest())
+        notes, files = super().get_state(place, at_rest)
+        return {**notes, "mark": self._mark}, files
+
+    def set_state(self, notes: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
+        super().set_state(notes, files)
+        self._mark = notes.get("mark", [])
+
+    def forget(self) -> None:
+        super().forget()
+        self._mark, self._taken = [], 0
+
+    def caveats(self) -> list[str]:
+        return [*super().caveats(), *self._caveats]
+
+    def _note(self, block: Any) -> None:
+        self._taken += length_of(block)
+        if self._mark and self._taken < self._mark[0]:
+            return
+        mark = [self._taken, checksums.of_a_batch(jax.tree.leaves(_part(block, -1)))]
+        if self._mark[:1] == mark[:1] and self._mark != mark:
+            self._caveats.append(other_batch(self._taken - 1))
+        self._mark = mark
+
+    def _runs(self, item: Any, offset: int) -> Iterator[Any]:
+        """The item's batches from that one on. Those of one shape in a row are stacked."""
+        if not isinstance(item, Block):
+            yield _part(self._converted(item), None)
+            return
+        leaves, end = [leaf.numpy() for leaf in item.leaves], offset
+        for shapes, run in itertools.groupby(item.sizes.numpy()[offset:].tolist()):
+            first, end, dims = end, end + len(list(run)), map(slice, shapes)
+            parts = [leaf[first:end, *itertools.islice(dims, leaf.ndim - 1)] for leaf in leaves]
+            yield self._converted(
+                tf.nest.pack_sequence_as(self.reading.dataset.element_spec, parts)
+            )
+
+    def _converted(self, batch: Any) -> Any:
+        arrays = tf.nest.map_structure(lambda x: x.numpy() if tf.is_tensor(x) else x, batch)
+        return prepared("train", self._rules, self._rules.batch("train", arrays))
+
+
+class _AnyShapes(Blocks):
+    """The `sizes` of a batch are all the dimensions of its parts, or none if those are fixed."""
+
+    def _stacked(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+        def with_shapes(*batch: Any) -> tuple[Any, tf.Tensor]:
+            leaves = tuple(tf.nest.flatten(batch))
+            return leaves, tf.concat(list(map(tf.shape, leaves)), axis=0)
+
+        def block(leaves: Any, sizes: tf.Tensor | None = None) -> Block:
+            filled = tf.shape(leaves[0])[0]
+            sizes = tf.zeros([filled, 0], tf.int32) if sizes is None else sizes
+            return Block(tuple(leaves), sizes, run_ends=filled, filled=filled)
+
+        if all(one.shape.is_fully_defined() for one in tf.nest.flatten(self.spec)):
+            return dataset.batch(self.length).map(plain(lambda *x: block(tf.nest.flatten(x))))
+        return dataset.map(plain(with_shapes)).padded_batch(self.length).map(plain(block))
 
 
 class _Fetched(Batches):
     """Fetches each item on a thread, as soon as the last is used up.
 
     It holds no other, so the cursor's bookmark is that of the place in training.
+
+    Args:
+        note: Is shown all that is taken or skipped.
     """
 
-    def __init__(self, cursor: Cursor, read: Callable[[Any], _Item], stop: threading.Event) -> None:
+    def __init__(
+        self,
+        cursor: Cursor,
+        runs_of: Callable[[Any, int], Iterator[Any]],
+        note: Callable[[Any], None] | None,
+        stop: threading.Event,
+    ) -> None:
         super().__init__(stop)
         self.ends_a_pass = cursor.ends_a_pass
-        self._cursor, self._read = cursor, read
+        self._cursor, self._runs_of, self._note = cursor, runs_of, note
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
-        self._item: _Item | None = None
+        self._runs = collections.deque[Any]()
         self._offset = 0
 
     @property
     def is_ready(self) -> bool:
-        return self._item is not None
+        return bool(self._runs)
 
     @property
     def is_over(self) -> bool:
-        return bool(self._thread) and not (self._is_fetching() or self._item or self._error)
+        return bool(self._thread) and not (self._is_fetching() or self._runs or self._error)
 
     def head(self) -> Any:
         if not self._thread:
             self._fetch(drops=False)
-        while self._is_fetching(POLL_SECS) and not self._stop.is_set():
+        while not self._runs and self._is_fetching(POLL_SECS) and not self._stop.is_set():
             pass
         if self._error:
             raise self._error
-        if not (item := self._item):
-            return None
-        return jax.tree.map(lambda leaf: leaf[0, ...], item.part(self._offset, self._offset + 1))
+        return _part(self._runs[0], 0) if self._runs else None
 
     def take(self, most: int) -> Any:
-        item = self._item
-        assert item
-        first, self._offset = self._offset, min(self._offset + most, item.run_ends[self._offset])
-        batches = item.part(first, self._offset)
-        if self._offset == len(item.run_ends):
+        if length_of(block := self._runs.popleft()) > most:
+            self._runs.appendleft(_part(block, slice(most, None)))
+            block = _part(block, slice(most))
+        self._offset += length_of(block)
+        if self._note:
+            self._note(block)
+        if not self._runs:
             self._fetch(drops=True)
-        return batches
+        return block
 
     def skip(self, count: int) -> int:
-        """Only before any is taken."""
-        return self._cursor.skip(count)
+        """It comes before any is taken."""
+        return super().skip(count) if self._note else self._cursor.skip(count)
 
     def at_rest(self) -> Cursor | None:
         """The cursor, unless it is busy or has passed a bad batch."""
         if self._is_fetching(bookmark.WAIT_SECS) or self._error:
             return None
-        if self._item:
+        if self._runs:
             self._cursor.offset = tf.constant(self._offset)
         return self._cursor
 
@@ -145,38 +226,12 @@ class _Fetched(Batches):
                     self._cursor.drop_item()
                 if (item := self._cursor.peek()) is not None:
                     self._offset = int(self._cursor.offset)
-                    self._item = self._read(item)
+                    self._runs = collections.deque(self._runs_of(item, self._offset))
             except Exception as error:
                 self._error = error
 
-        self._item = None
         self._thread = threading.Thread(target=fetch, name="input", daemon=True)
         self._thread.start()
-
-
-@dataclasses.dataclass(frozen=True)
-class _Item:
-    """A `Block` in NumPy, without the places that hold no batch. A single batch has no `sizes`."""
-
-    batches: Any
-    run_ends: list[int]
-    sizes: list[int] | None = None
-
-    @classmethod
-    def of(cls, item: Any, structure: Any, rules: Rules) -> _Item:
-        if not isinstance(item, blocks.Block):
-            return cls(jax.tree.map(lambda leaf: leaf[None], _converted(rules, item)), [1])
-        batches = _converted(rules, tf.nest.pack_sequence_as(structure, list(item.leaves)))
-        run_ends, sizes = (
-            one.numpy()[: int(item.filled)].tolist() for one in (item.run_ends, item.sizes)
-        )
-        return cls(batches, run_ends, sizes)
-
-    def part(self, first: int, end: int) -> Any:
-        if self.sizes is None:
-            return self.batches
-        size = self.sizes[first]
-        return jax.tree.map(lambda leaf: leaf[first:end, :size], self.batches)
 
 
 class _Passes:
@@ -202,6 +257,6 @@ def _require_dense(name: str, dataset: tf.data.Dataset) -> None:
             raise UsageError(f"{name}: JAX needs dense tensors, got {spec}. Pad them.")
 
 
-def _converted(rules: Rules, batch: Any) -> Any:
-    arrays = tf.nest.map_structure(lambda leaf: leaf if leaf is None else leaf.numpy(), batch)
-    return prepared("train", rules, rules.batch("train", arrays))
+def _part(block: Any, index: int | slice | None) -> Any:
+    """Of a block, one batch or some. With None, a batch as a block."""
+    return jax.tree.map(lambda leaf: leaf[index, ...], block)

@@ -235,10 +235,9 @@ class FromPython(Stream):
 
     @property
     def example(self) -> Any:
-        """The data's first batch, wherever the job begins."""
         if self.arrays is not None and isinstance(self.reader, Arrays):
             return Rows(self.reader, Order(), 0).head()
-        return prepared("train", self.reader.rules, self.first_batches[0])
+        return prepared("train", self.reader.rules, self.any_batch())
 
     def open(self) -> Batches:
         if self.arrays is not None and isinstance(self.reader, Arrays):

@@ -39,9 +39,6 @@ class PlainRules(Rules):
 
         return jax.tree.map(convert, data, is_leaf=lists_examples)
 
-    def cast(self, examples: np.ndarray) -> np.ndarray:
-        return examples
-
     def map(self, function: Callable[[Any], Any], nest: Any) -> Any:
         return jax.tree.map(function, nest)
 

@@ -58,6 +58,7 @@ class JaxProgram(Program):
             for form in self.compile_costs
         }
         self._tally: Tally | None = None
+        self._shapes = [list(leaf.shape) for leaf in jax.tree.leaves(self._batch)]
 
     @property
     def state(self) -> Leaves:
@@ -65,8 +66,7 @@ class JaxProgram(Program):
 
     @property
     def computation(self) -> tuple[str | None, object]:
-        shapes = [list(leaf.shape) for leaf in jax.tree.leaves(self._batch)]
-        return self._computation.checksum if self._computation else None, shapes
+        return self._computation.checksum if self._computation else None, self._shapes
 
     @functools.cached_property
     def traits(self) -> dict[str | None, Traits]:
@@ -79,7 +79,16 @@ class JaxProgram(Program):
 
     @functools.cached_property
     def _computation(self) -> Any:
-        return self._traced and self._traced.computation(self.state.entries)
+        """For the checkpoint's shapes: a job may begin at others, as at an epoch's last batch."""
+        (leaves, structure), traced = jax.tree.flatten(self._batch), self._traced
+        if traced:
+            try:
+                pairs = zip(self._shapes, leaves, strict=True)
+                specs = [jax.ShapeDtypeStruct(shape, leaf.dtype) for shape, leaf in pairs]
+                traced = self._training.of(self.state.take(), jax.tree.unflatten(structure, specs))
+            except Exception:  # The step or the data is no longer of that kind.
+                self._shapes = [list(leaf.shape) for leaf in leaves]
+        return traced and traced.computation(self.state.entries)
 
     @property
     def holds_data(self) -> bool:
@@ -134,11 +143,14 @@ class JaxProgram(Program):
     def get_state(self) -> dict[str, Any]:
         tally = self._tally and vars(jax.tree.map(lambda one: np.array(one).tolist(), self._tally))
         devices, secs = self._context.devices.describe(), self._context.compile_secs
-        return {"devices": devices, "compile_secs": secs, "metrics": tally}
+        return {"devices": devices, "compile_secs": secs, "shapes": self._shapes, "metrics": tally}
 
     def set_state(self, notes: Mapping[str, Any]) -> None:
         context = self._context
-        context.compile_secs = notes["compile_secs"]
+        context.compile_secs, self._shapes = (
+            notes["compile_secs"],
+            notes.get("shapes", self._shapes),
+        )
         self._tally = notes["metrics"] and Tally.from_lists(**notes["metrics"])
         if notes["devices"] != (devices := context.devices.describe()):
             context.caveats.append(

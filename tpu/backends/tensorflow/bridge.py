@@ -31,17 +31,16 @@ _MAX_EPOCHS_AT_ONCE = 64
 def of_passes(
     name: str,
     reader: Reader,
-    batches: list[Any],
     next_pass: Callable[[], Iterator[Any]],
     replicas: Replicas,
 ) -> tf.data.Dataset:
-    """A dataset that calls `next_pass` each time that it is opened. `batches` are the first."""
+    """A dataset that calls `next_pass` each time that it is opened."""
     if replicas.is_remote:
         raise UsageError(
             f"{name}: the TPU's hosts cannot read this process's memory. Expected a "
             "tf.data.Dataset, or run on the TPU's own machine with tpu='local'."
         )
-    if not batches:
+    if not (batches := reader.peek()):
         raise empty_dataset(name)
     is_even = replicas.is_tpu  # It needs one size, and TensorFlow refuses a batch of another.
     if isinstance(reader, Arrays):

@@ -104,22 +104,26 @@ class FromPython(Stream):
         self, reader: Reader, order: Order, replicas: Replicas, clock: Clock, **options: bool
     ) -> None:
         super().__init__(reader, order, **options)
-        rules, prepare = reader.rules, _preparation(reader.rules, trains=True)
+        self._replicas, self._clock = replicas, clock
+        self._prepare = _preparation(reader.rules, trains=True)
         self.look_up: Callable[[tf.Tensor], Any] | None = None
-        may_hold = replicas.is_local and not rules.preprocess
+        may_hold = replicas.is_local and not reader.rules.preprocess
         if isinstance(reader, Arrays) and reader.fit_a_device and may_hold:
-            self.look_up = _on_the_device(reader, prepare)
-            self.reading = Reading(bridge.of_rows(reader, order, 0), clock, may_repeat=False)
-            return
-        dataset = bridge.of_passes("train", reader, self.first_batches, self.next_pass, replicas)
+            self.look_up = _on_the_device(reader, self._prepare)
+
+    @functools.cached_property
+    def reading(self) -> Reading:
+        """It looks at the first batches, so a resume must have set the loader's generators."""
+        reader, replicas, clock = self.reader, self._replicas, self._clock
+        if self.look_up and isinstance(reader, Arrays):
+            return Reading(bridge.of_rows(reader, self.order, 0), clock, may_repeat=False)
+        dataset = bridge.of_passes("train", reader, self.next_pass, replicas)
         # A callback may change other data between two epochs, so that is not read across them.
         is_fixed = isinstance(reader, Arrays | Listed)
-        dataset = _prepared(dataset.repeat() if is_fixed else dataset, prepare)
-        self.reading = _reading(
-            dataset, replicas, clock, may_repeat=self.facts.repeats, reopens=True
-        )
-        if rules.preprocess:
+        dataset = _prepared(dataset.repeat() if is_fixed else dataset, self._prepare)
+        if reader.rules.preprocess:
             self._caveats += Pipeline.of(dataset, is_replayed=self.facts.is_replayed).caveats
+        return _reading(dataset, replicas, clock, may_repeat=self.facts.repeats, reopens=True)
 
     def begin(self, first: int) -> None:
         self.reading.is_at_the_start = not first
@@ -131,7 +135,8 @@ class FromPython(Stream):
         return self.reading.open()
 
     def close(self) -> None:
-        self.reading.close()
+        if "reading" in vars(self):
+            self.reading.close()
 
 
 class ValidationData:
@@ -235,7 +240,7 @@ def _in_order(name: str, reader: Reader, replicas: Replicas) -> tf.data.Dataset:
         return reader.read(Order(), next(epochs), 0)
 
     epochs = itertools.count()
-    dataset = bridge.of_passes(name, reader, reader.peek(), next_pass, replicas)
+    dataset = bridge.of_passes(name, reader, next_pass, replicas)
     if reader.length is None:
         return dataset
     return dataset.apply(tf.data.experimental.assert_cardinality(reader.length))

@@ -62,6 +62,8 @@ def why_not_stackable(spec: Any, sample: Sample) -> str | None:
             return f"it needs dense numeric tensors, and the batches hold {leaf}"
         if not leaf.shape.rank or not leaf.shape[1:].is_fully_defined():
             return f"shapes may change from batch to batch: the dataset's spec has {leaf.shape}"
+    if len({leaf.shape[0] for leaf in tf.nest.flatten(spec)}) > 1:
+        return "the parts of a batch may differ in length"
     shapes = [{leaf.shape[0] for leaf in tf.nest.flatten(batch)} for batch in sample.batches]
     if any(len(sizes) > 1 for sizes in shapes) or len(set().union(*shapes)) > 2:
         return "shapes change from batch to batch: their sizes differ"
@@ -130,11 +132,7 @@ class Blocks:
     def stack(self, batches: Any) -> tf.data.Dataset:
         """Blocks from a dataset, or from an open iterator, made ahead in the background."""
         dataset = _rest_of(batches) if isinstance(batches, tf.data.Iterator) else batches
-        if not any(leaf.dtype in _PADDING for leaf in tf.nest.flatten(self.spec)):
-            dataset = dataset.map(_with_marker)
-        padding = tf.nest.map_structure(_padding, dataset.element_spec)
-        stacked = dataset.padded_batch(self.length, padding_values=padding)
-        stacked = stacked.map(plain(lambda *block: self._measured(tf.nest.flatten(block))))
+        stacked = self._stacked(dataset)
         if not _only_moves_data(batches):
             # A longer queue of slow input would make the loop after a pause look fast.
             return stacked.prefetch(1)
@@ -142,6 +140,15 @@ class Blocks:
         options = tf.data.Options()
         options.autotune.enabled = False
         return stacked.with_options(options).prefetch(self.ahead)
+
+    def _stacked(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+        specs = tf.nest.flatten(self.spec)
+        narrow = [one for one in specs if one.dtype not in _PADDING]
+        if len(narrow) == len(specs) or any(one.shape[0] is None for one in narrow):
+            dataset = dataset.map(plain(_with_markers))
+        padding = tf.nest.map_structure(_padding, dataset.element_spec)
+        stacked = dataset.padded_batch(self.length, padding_values=padding)
+        return stacked.map(plain(lambda *block: self._measured(tf.nest.flatten(block))))
 
     def _measured(self, leaves: list[tf.Tensor]) -> Block:
         sizes, *others = (_sizes(leaf) for leaf in leaves if leaf.dtype in _PADDING)
@@ -204,6 +211,7 @@ def _sizes(leaf: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.cast(firsts != _PADDING[leaf.dtype], tf.int32), axis=1)
 
 
-def _with_marker(*batch: Any) -> tuple[Any, tf.Tensor]:
-    """For batches of narrow types alone, in which any value may be real."""
-    return batch, tf.zeros(tf.shape(tf.nest.flatten(batch)[0])[:1], tf.int32)
+def _with_markers(*batch: Any) -> tuple[Any, tuple[tf.Tensor, ...]]:
+    """In a narrow type any value may be real, so a marker of its length stands beside it."""
+    narrow = [leaf for leaf in tf.nest.flatten(batch) if leaf.dtype not in _PADDING]
+    return batch, tuple(tf.zeros(tf.shape(leaf)[:1], tf.int32) for leaf in narrow)

@@ -79,7 +79,7 @@ class DatasetSource(Source):
         if draws != self._draws or self.reading.has_opened:
             self._begin(draws)
 
-    def start(self) -> int:
+    def batches_behind(self) -> int:
         self._look_at_the_first_batch()
         mark = self._bookmarks.newest
         if mark and self._start <= mark.spot.batches <= self._goal and self._go_to(mark):

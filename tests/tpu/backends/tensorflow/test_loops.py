@@ -276,3 +276,10 @@ def test_the_length_of_a_block_does_not_change_the_weights(monkeypatch):
         return model
 
     assert_identical(train(1), train(10_000))
+
+
+def test_a_block_never_cuts_a_narrow_part_that_is_longer_than_the_others():
+    pixels = tf.data.Dataset.from_tensor_slices(np.ones(400, "uint8")).batch(4)
+    data = tf.data.Dataset.zip(tf.data.Dataset.range(398).batch(4), pixels)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="differ in length"):
+        fit(make_tape(), data, max_epochs=1, loop_form="fused")
