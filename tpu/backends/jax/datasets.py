@@ -15,6 +15,7 @@ import tensorflow as tf
 from budget.errors import UsageError
 from budget.timing.clock import Clock
 from tpu.backends.jax.input import (
+    MAX_BLOCK_LENGTH,
     POLL_SECS,
     RELEASE_SECS,
     Batches,
@@ -34,6 +35,8 @@ from tpu.data.tfdata.blocks import Block, Blocks, plain
 from tpu.data.tfdata.cursor import Cursor
 from tpu.data.tfdata.reading import Reading
 from tpu.data.tfdata.source import DatasetSource, require_dataset, require_finite
+
+_MOST_CALLS = 4
 
 
 class FromDataset(DatasetSource):
@@ -70,7 +73,9 @@ class FromDataset(DatasetSource):
             isinstance(one, tf.TensorSpec) and one.shape.rank is not None for one in leaves
         )
         if has_ranks and not self._rules.preprocess:
-            self.reading.layout = _AnyShapes(spec, block_length(batch), batch_size=0, ahead=2)
+            # A fetch costs a millisecond, so it is for a few whole calls.
+            length = block_length(batch) * min(_MOST_CALLS, MAX_BLOCK_LENGTH // block_length(batch))
+            self.reading.layout = _AnyShapes(spec, length, batch_size=0, ahead=2)
         return batch
 
     def batches_behind(self) -> int:

@@ -39,15 +39,15 @@ class Cursor:
         self.items = iter(items)
         self._skipping = skipping
         self._freeing: threading.Thread | None = None
-        self.drop_item()
+        self._nothing = tf.experimental.Optional.empty(self.items.element_spec), tf.constant(0)
+        self.item, self.offset = self._nothing
 
     def drop_item(self) -> None:
-        self.item = tf.experimental.Optional.empty(self.items.element_spec)
-        self.offset = tf.constant(0)
+        self.item, self.offset = self._nothing
 
     def peek(self) -> Any | None:
         """The next item, which stays to be trained on, or None at the end."""
-        if not self.item.has_value():
+        if self.item is self._nothing[0] or not self.item.has_value():
             self.item = self.items.get_next_as_optional()
         return self.item.get_value() if self.item.has_value() else None
 
