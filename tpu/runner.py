@@ -17,7 +17,7 @@ from budget.timing.clock import Clock
 from tpu import race
 from tpu.backends.protocols import Backend, Program, Ran
 from tpu.feed import Feed
-from tpu.keras.logs import Logs
+from tpu.metrics import Logs
 from tpu.options import FitOptions
 from tpu.state.checkpoint import Saves, Stored, Write
 from tpu.state.computation import checksum

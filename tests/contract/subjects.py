@@ -141,6 +141,13 @@ def numpy_runner(*, validate=False, **options):
     return Outcome(result, runner.step, bits([runner.weights, runner.velocity]))
 
 
+def third_backend(**options):
+    from tests.numpy_backend import NumpyBackend
+
+    result = (backend := NumpyBackend()).fit(loop_form="graph", **options)
+    return Outcome(result, int(backend.values[3]), bits([backend.values[:4]]))
+
+
 def jax_example(**options):
     pytest.importorskip("jax")
     from examples.jax_runner import LinearRunner
@@ -172,6 +179,7 @@ OTHERS = [
         abilities=("resume",),
     ),
     Subject("numpy", numpy_runner),
+    Subject("third-backend", third_backend),
     Subject("jax-example", jax_example, abilities=("resume",)),
 ]
 SUBJECTS = ON_JAX if os.environ.get("KERAS_BACKEND") == "jax" else OTHERS

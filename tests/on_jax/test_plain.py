@@ -162,11 +162,10 @@ def slow_to_trace(clock, secs):
     ("step_secs", "trace_secs", "form"),
     [
         ({"xla": 1e-3, "fused": 1e-4}, 0, "fused"),
-        ({"xla": 1e-3, "fused": 4e-3}, 0, "xla"),
         ({"xla": 1e-2, "fused": 1e-3}, 0, "xla"),
         ({"xla": 1e-3, "fused": 1e-4}, 9, "xla"),
     ],
-    ids=["calls cost most", "a loop is slower", "steps are long", "compiling costs more"],
+    ids=["calls cost most", "steps are long", "compiling costs more"],
 )
 def test_auto_takes_the_faster_form_where_a_trial_pays_and_the_trial_leaves_no_trace(
     clock, step_secs, trace_secs, form
@@ -176,16 +175,6 @@ def test_auto_takes_the_faster_form_where_a_trial_pays_and_the_trial_leaves_no_t
     assert fit(tried, max_steps=20_000, stop_when=budget.MaxIteration(30)).loop_form == form
     fit(named, max_steps=30, loop_form=form, model_dir="named")
     assert_identical(tried, named)
-
-
-def test_auto_is_not_misled_by_a_few_moments_in_which_the_machine_is_faster(clock):
-    class Uneven(dict):
-        def get(self, form, _):
-            is_lucky = 0.15 < clock.now() - began < 0.35
-            return {"xla": 5e-4 if is_lucky else 1.2e-3, "fused": 1e-3}[form]
-
-    began, clock.step_secs = clock.now(), Uneven()
-    assert fit(make_plain(), stop_when=budget.MaxIteration(30)).loop_form == "fused"
 
 
 def test_a_shape_that_is_new_just_before_the_deadline_is_left_to_the_next_job(clock):

@@ -19,7 +19,7 @@ from budget.overrides import overrides
 from budget.progress import Progress
 from tpu.keras import internals
 from tpu.keras.caller import Caller
-from tpu.keras.logs import Logs
+from tpu.metrics import Logs
 
 _BEGIN = ("on_train_batch_begin", "on_batch_begin")
 _END = ("on_train_batch_end", "on_batch_end")

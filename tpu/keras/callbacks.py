@@ -22,7 +22,7 @@ from budget.stops import Stop
 from budget.store.files import Drivers, Location
 from tpu.keras import batch_methods, export, internals, monitors
 from tpu.keras.caller import Caller
-from tpu.keras.logs import Logs, in_order
+from tpu.metrics import Logs, in_order
 from tpu.task import Task
 
 _LOGGERS = (keras.callbacks.CSVLogger, FineCSVLogger)

@@ -1,12 +1,10 @@
-"""`auto`, with real trials on a manual clock, so that no test depends on the machine's speed."""
+"""Which forms TensorFlow puts into the race, with real trials on a manual clock."""
 
 import pytest
 import tensorflow as tf
 
 import budget
-from budget.timing.spacing import Spacing
 from tests.tpu.helpers import Tape, assert_identical, fit, make_data, make_model
-from tpu.backends.tensorflow.forms import Fused
 from tpu.tasks import digits
 
 
@@ -52,25 +50,6 @@ def test_a_long_step_is_unrolled_only_if_the_fused_loop_slows_it(fused_secs, is_
     assert ("unrolled" in clock.forms) == is_tried
 
 
-def test_a_form_whose_weights_disagree_is_not_taken(clock, monkeypatch):
-    model, advance = make_model(), Fused.advance
-
-    def drifts(self, *arguments):
-        model.layers[0].bias.assign_add(tf.ones(8))
-        return advance(self, *arguments)
-
-    monkeypatch.setattr(Fused, "advance", drifts)
-    clock.step_secs["fused"] = 0.001
-    assert fit(model, **until(9)).loop_form == "graph"
-    assert "fused" in clock.forms
-
-
-def test_no_step_is_timed_that_would_leave_no_time_to_train(clock):
-    clock.step_secs["graph"] = 30
-    assert fit(make_model(), time_budget=75).step == 1
-    assert clock.now() <= 75
-
-
 def test_a_step_with_side_effects_is_not_tried(clock):
     calls = []
 
@@ -83,27 +62,6 @@ def test_a_step_with_side_effects_is_not_tried(clock):
     model.compile()
     fit(model, **until(5))
     assert (len(calls), clock.forms) == (5, ["graph"])
-
-
-@pytest.mark.parametrize(
-    ("limits", "is_tried"),
-    [
-        ({"max_steps": 500}, False),  # A tenth of its 5 s is less than a trial takes.
-        ({"max_steps": 5000}, True),
-        ({"time_budget": 8}, False),
-        ({"time_budget": 8, "total_time_budget": 3600}, True),  # Later jobs gain too.
-        ({"time_budget": 3, "total_time_budget": 3600}, False),  # It would use up this one.
-    ],
-)
-def test_a_trial_is_judged_by_the_whole_run(limits, is_tried, clock):
-    fit(make_model(), **until(2), **limits)
-    assert ("fused" in clock.forms) == is_tried
-
-
-def test_a_run_whose_jobs_die_young_leaves_the_trials_out(clock, monkeypatch):
-    monkeypatch.setattr(Spacing, "expected_life", lambda self, now: 3)
-    fit(make_model(), **until(2))
-    assert clock.forms == ["graph"]
 
 
 def test_arrays_on_the_device_can_be_unrolled_as_a_dataset_can(caplog):

@@ -321,7 +321,11 @@ def test_such_input_is_named_before_the_first_step_and_the_run_is_not_exact(capl
 
 @pytest.mark.parametrize(
     ("kind", "form", "replays"),
-    [("Grain", "fused", 1), ("Grain's loader", "graph", 1), ("a function", "graph", 0)],
+    [
+        ("Grain's loader", "graph", 1),
+        ("a stateful iterator", "fused", 1),
+        ("a function", "graph", 0),
+    ],
 )
 def test_an_iterator_with_a_state_and_a_function_of_the_step_resume_at_once(
     kind, form, replays, replayed
