@@ -55,17 +55,6 @@ class Stop(enum.Enum):
         return self in (Stop.TOTAL_TIME_BUDGET, Stop.TIME_BUDGET, Stop.DEADLINE)
 
 
-_ORDER: list[Stop | None] = [*Stop, None]
-
-
-def rank(stop: Stop | None) -> int:
-    """A number for `stop` that is the lower, the earlier it is listed."""
-    return _ORDER.index(stop)
-
-
-def from_rank(number: float) -> Stop | None:
-    return _ORDER[int(number)]
-
-
 def first(*stops: Stop | None) -> Stop | None:
-    return min(stops, key=rank)
+    """The one that is listed earliest."""
+    return next((stop for stop in Stop if stop in stops), None)

@@ -20,6 +20,7 @@ from tpu.data.batches import Rules
 from tpu.data.inputs import BATCH_SIZE, Inputs, is_a_dataset
 from tpu.data.iterables import Listed
 from tpu.data.order import Order
+from tpu.data.source import Place
 from tpu.data.stream import Reader, Stream
 from tpu.data.tfdata.blocks import plain
 from tpu.data.tfdata.cursor import Cursor
@@ -124,6 +125,10 @@ class FromPython(Stream):
         if reader.rules.preprocess:
             self._caveats += Pipeline.of(dataset, is_replayed=self.facts.is_replayed).caveats
         return _reading(dataset, replicas, clock, may_repeat=self.facts.repeats, reopens=True)
+
+    def move_to(self, place: Place) -> None:
+        _ = self.reading  # Its shapes are the first batches', before any epoch has reshuffled them.
+        super().move_to(place)
 
     def begin(self, first: int) -> None:
         self.reading.is_at_the_start = not first
