@@ -87,7 +87,7 @@ def test_a_generator_is_replayed_to_its_place_with_a_notice(caplog):
     assert "Replaying 30 batches" in caplog.text
 
 
-def test_a_function_is_asked_once_for_its_first_step_and_nothing_is_replayed(caplog):
+def test_a_function_is_asked_once_and_only_its_last_batch_is_read_again(caplog):
     asked = []
 
     def train(first_step):
@@ -96,7 +96,7 @@ def test_a_function_is_asked_once_for_its_first_step_and_nothing_is_replayed(cap
 
     fit(make_tape(), train, max_steps=30)
     fit(tape := make_tape(), train, max_steps=50)
-    assert (asked, [first for first, _ in tape.seen]) == ([0, 30], list(range(50)))
+    assert (asked, [first for first, _ in tape.seen]) == ([0, 29], list(range(50)))
     assert "Replaying" not in caplog.text
 
 

@@ -6,7 +6,7 @@ import collections
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -24,12 +24,10 @@ from tpu.backends.jax.input import (
     length_of,
     prepared,
 )
-from tpu.data import checksums
 from tpu.data.batches import Rules
 from tpu.data.inputs import Inputs, empty_dataset
 from tpu.data.iterables import Iterated
 from tpu.data.source import Place
-from tpu.data.stream import other_batch
 from tpu.data.tfdata import bookmark
 from tpu.data.tfdata.blocks import Block, Blocks, plain
 from tpu.data.tfdata.cursor import Cursor
@@ -40,10 +38,7 @@ _MOST_CALLS = 4
 
 
 class FromDataset(DatasetSource):
-    """It is read in blocks, since Python takes as long for a block as for one batch.
-
-    Where all of it is replayed, the last batch that was trained on is checked too.
-    """
+    """It is read in blocks, since Python takes as long for a block as for one batch."""
 
     arrays = None
 
@@ -57,10 +52,6 @@ class FromDataset(DatasetSource):
         # A random operation in it starts over with each pass, as under `model.fit`.
         reading.reopens, reading.stacks = not self.pipeline.is_storable, True
         self._rules, self._stop = inputs.rules, stop
-        self._is_marked = reading.reopens and not self.pipeline.caveats
-        self._taken = 0
-        self._mark: list[int] = []  # How many batches were taken, and a checksum of the last.
-        self._caveats: list[str] = []
 
     @functools.cached_property
     def example(self) -> Any:
@@ -78,55 +69,26 @@ class FromDataset(DatasetSource):
             self.reading.layout = _AnyShapes(spec, length, batch_size=0, ahead=2)
         return batch
 
-    def batches_behind(self) -> int:
-        self._taken = super().batches_behind()
-        return self._taken
-
     def open(self) -> Batches | None:
         cursor = super().open()
-        return cursor and _Fetched(
-            cursor, self._runs, self._note if self._is_marked else None, self._stop
-        )
+        return cursor and _Fetched(cursor, self._runs, self._stop)
 
     def get_state(
         self, place: Place, cursor: Callable[[], Any] | None
     ) -> tuple[dict[str, Any], dict[str, bytes]]:
         at_rest = cursor and (lambda: (fetched := cursor()) and fetched.at_rest())
-        notes, files = super().get_state(place, at_rest)
-        return {**notes, "mark": self._mark}, files
-
-    def set_state(self, notes: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
-        super().set_state(notes, files)
-        self._mark = notes.get("mark", [])
-
-    def forget(self) -> None:
-        super().forget()
-        self._mark, self._taken = [], 0
-
-    def caveats(self) -> list[str]:
-        return [*super().caveats(), *self._caveats]
-
-    def _note(self, block: Any) -> None:
-        self._taken += length_of(block)
-        if self._mark and self._taken < self._mark[0]:
-            return
-        mark = [self._taken, checksums.of_a_batch(jax.tree.leaves(_part(block, -1)))]
-        if self._mark[:1] == mark[:1] and self._mark != mark:
-            self._caveats.append(other_batch(self._taken - 1))
-        self._mark = mark
+        return super().get_state(place, at_rest)
 
     def _runs(self, item: Any, offset: int) -> Iterator[Any]:
         """The item's batches from that one on. Those of one shape in a row are stacked."""
         if not isinstance(item, Block):
             yield _part(self._converted(item), None)
             return
-        leaves, end = [leaf.numpy() for leaf in item.leaves], offset
-        for shapes, run in itertools.groupby(item.sizes.numpy()[offset:].tolist()):
-            first, end, dims = end, end + len(list(run)), map(slice, shapes)
-            parts = [leaf[first:end, *itertools.islice(dims, leaf.ndim - 1)] for leaf in leaves]
-            yield self._converted(
-                tf.nest.pack_sequence_as(self.reading.dataset.element_spec, parts)
-            )
+        block, end = tf.nest.map_structure(lambda one: one.numpy(), item), offset
+        for _, run in itertools.groupby(block.sizes[offset:].tolist()):
+            first, end = end, end + len(list(run))
+            spec, parts = self.reading.dataset.element_spec, _unpadded(block, first, end)
+            yield self._converted(tf.nest.pack_sequence_as(spec, parts))
 
     def _converted(self, batch: Any) -> Any:
         arrays = tf.nest.map_structure(lambda x: x.numpy() if tf.is_tensor(x) else x, batch)
@@ -135,6 +97,9 @@ class FromDataset(DatasetSource):
 
 class _AnyShapes(Blocks):
     """The `sizes` of a batch are all the dimensions of its parts, or none if those are fixed."""
+
+    def batch_at(self, block: Block, index: int) -> list[tf.Tensor]:
+        return [part[0] for part in _unpadded(block, index, index + 1)]
 
     def _stacked(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         def with_shapes(*batch: Any) -> tuple[Any, tf.Tensor]:
@@ -151,25 +116,27 @@ class _AnyShapes(Blocks):
         return dataset.map(plain(with_shapes)).padded_batch(self.length).map(plain(block))
 
 
+def _unpadded(block: Block, first: int, end: int) -> list[Any]:
+    """The leaves of batches in a row that have one shape."""
+    dims = map(slice, block.sizes[first])
+    return [leaf[first:end, *itertools.islice(dims, leaf.ndim - 1)] for leaf in block.leaves]
+
+
 class _Fetched(Batches):
     """Fetches each item on a thread, as soon as the last is used up.
 
     It holds no other, so the cursor's bookmark is that of the place in training.
-
-    Args:
-        note: Is shown all that is taken or skipped.
     """
 
     def __init__(
         self,
         cursor: Cursor,
         runs_of: Callable[[Any, int], Iterator[Any]],
-        note: Callable[[Any], None] | None,
         stop: threading.Event,
     ) -> None:
         super().__init__(stop)
         self.ends_a_pass = cursor.ends_a_pass
-        self._cursor, self._runs_of, self._note = cursor, runs_of, note
+        self._cursor, self._runs_of = cursor, runs_of
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
         self._runs = collections.deque[Any]()
@@ -197,15 +164,14 @@ class _Fetched(Batches):
             self._runs.appendleft(_part(block, slice(most, None)))
             block = _part(block, slice(most))
         self._offset += length_of(block)
-        if self._note:
-            self._note(block)
+        self._cursor.last = self._cursor.item, self._offset - 1
         if not self._runs:
             self._fetch(drops=True)
         return block
 
     def skip(self, count: int) -> int:
         """It comes before any is taken."""
-        return super().skip(count) if self._note else self._cursor.skip(count)
+        return self._cursor.skip(count)
 
     def at_rest(self) -> Cursor | None:
         """The cursor, unless it is busy or has passed a bad batch."""

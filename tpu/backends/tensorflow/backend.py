@@ -69,11 +69,12 @@ class TensorFlowBackend(Backend):
     def source(self, first_step: int) -> FromDataset | FromPython:
         inputs, replicas, clock = self.inputs, self.cluster, self._clock
         may_store, is_given = self._options.may_store_records, not is_a_function(inputs.train)
-        data = inputs.train if is_given else inputs.train(first_step)
+        # A function's last batch is read again, and checked. Replicas' batches are out of reach.
+        is_one_early = not is_given and first_step > 0 and replicas.is_local
+        data = inputs.train if is_given else inputs.train(first_step - is_one_early)
         if is_a_dataset(data):
-            return FromDataset(
-                data, inputs, replicas, clock, is_replayed=is_given, may_store_records=may_store
-            )
+            how = {"is_replayed": is_given, "is_one_early": is_one_early}
+            return FromDataset(data, inputs, replicas, clock, may_store_records=may_store, **how)
         reader = data if is_given else FromStep(inputs.train, inputs.rules)
         order = inputs.order(choice.seed(), replicas.agree)
         return FromPython(reader, order, replicas, clock, may_store_records=may_store)

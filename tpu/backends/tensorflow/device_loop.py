@@ -96,6 +96,7 @@ class DeviceLoop:
         endless: Whether there is always another item, so that the loop need not ask.
         waiting: With it, an error in the input ends a run of the loop, and is not raised.
         stopwatch: Times the waits for input of a loop that is not endless.
+        keeps_the_last: Whether such a loop leaves the cursor's `last`.
 
     Attributes:
         single_steps: Makes each pass through the body one step, whatever the form.
@@ -110,12 +111,14 @@ class DeviceLoop:
         endless: bool = False,
         waiting: Waiting | None = None,
         stopwatch: Stopwatch | None = None,
+        keeps_the_last: bool = False,
     ) -> None:
         self.form = form
         self.single_steps = False
         self._stop = stop
         self._clock = clock
         self._waiting = waiting
+        self._keeps_the_last = keeps_the_last
         self._stopwatch = None if endless else stopwatch
         self._loop = self._endless_loop if endless else self._finite_loop
         self._function: Any = self._loop if form.step.is_eager else None
@@ -134,16 +137,19 @@ class DeviceLoop:
         is_first = self._function is None
         began = self._clock.now()
         try:
-            report, cursor.item, cursor.offset = self.traced(cursor)(
+            report, cursor.item, cursor.offset, last = self.traced(cursor)(
                 cursor.items, cursor.item, cursor.offset, tf.constant(count), tf.constant(most)
             )
         except tf.errors.OpError as error:
             if not self._waiting or (steps := self._waiting.after_steps) is None:
                 raise
             self._waiting.withdraw()
+            cursor.last = None
             return Ran(steps, False, is_first, error)
         *counts, waited = report.numpy().tolist()
         steps, ended, *variant = map(int, counts)
+        if steps:
+            cursor.last = last
         variants = {
             (slot, code) for slot, code in enumerate(variant) if code not in (0, -MAX_COUNT)
         }
@@ -156,7 +162,7 @@ class DeviceLoop:
 
     def _finite_loop(
         self, items: Any, item: Any, offset: tf.Tensor, count: tf.Tensor, most: tf.Tensor
-    ) -> tuple[tf.Tensor, Any, tf.Tensor]:
+    ) -> tuple[tf.Tensor, Any, tf.Tensor, Any]:
         nothing = functools.partial(tf.experimental.Optional.empty, items.element_spec)
         waiting, stopwatch = self._waiting, self._stopwatch
 
@@ -164,10 +170,10 @@ class DeviceLoop:
             get = (lambda: waiting.fetch(items, done)) if waiting else items.get_next_as_optional
             return stopwatch.time(get) if stopwatch else get()
 
-        def goes_on(done: tf.Tensor, item: Any, *_: tf.Tensor) -> tf.Tensor:
+        def goes_on(done: tf.Tensor, item: Any, *_: Any) -> tf.Tensor:
             return item.has_value() & (done < count) & ~self._stop
 
-        def body(done: tf.Tensor, item: Any, offset: tf.Tensor, variant: tf.Tensor) -> Any:
+        def body(done: tf.Tensor, item: Any, offset: tf.Tensor, variant: tf.Tensor, *_: Any) -> Any:
             def following() -> tuple[Any, tf.Tensor]:
                 # Only if a step is to follow: to wait for a batch is no part of this loop.
                 return tf.cond(done < count, lambda: fetch(done), nothing), tf.constant(0)
@@ -176,31 +182,35 @@ class DeviceLoop:
             # The next item only after the step, which an error in the input would else cut short.
             with _then(lambda: self.form.advance(item.get_value(), offset, steps)) as advance:
                 done += advance.steps
+                last = (item, offset + advance.steps - 1) if self._keeps_the_last else ()
                 if advance.used_up is True:
                     item, offset = following()
                 else:
                     item, offset = tf.cond(
                         advance.used_up, following, lambda: (item, offset + advance.steps)
                     )
-            return done, item, offset, tf.maximum(variant, advance.variant)
+            return done, item, offset, tf.maximum(variant, advance.variant), *last
 
         if stopwatch:
             stopwatch.reset()
         with _then(lambda: tf.cond(item.has_value(), lambda: item, lambda: fetch(0))) as first:
             start = (tf.constant(0), first, offset, tf.constant([0, -MAX_COUNT]))
+            last = (first, offset) if self._keeps_the_last else ()
             # One iteration at a time, or the loop would run ahead of the stop flag.
-            done, item, offset, variant = tf.while_loop(goes_on, body, start, parallel_iterations=1)
+            ends = tf.while_loop(goes_on, body, (*start, *last), parallel_iterations=1)
+        done, item, offset, variant = ends[:4]
         ended = tf.cast(~item.has_value() & (done < count), tf.int32)
         counts = tf.cast(tf.concat([[done, ended], variant], axis=0), tf.float64)
-        return tf.concat([counts, [stopwatch.read() if stopwatch else 0.0]], axis=0), item, offset
+        report = tf.concat([counts, [stopwatch.read() if stopwatch else 0.0]], axis=0)
+        return report, item, offset, tuple(ends[4:]) or None
 
     def _endless_loop(
         self, items: Any, item: Any, offset: tf.Tensor, count: tf.Tensor, most: tf.Tensor
-    ) -> tuple[tf.Tensor, Any, tf.Tensor]:
+    ) -> tuple[tf.Tensor, Any, tf.Tensor, Any]:
         def body(done: tf.Tensor) -> list[tf.Tensor]:
             return [done + self.form.advance(next(items), offset, most).steps]
 
         [done] = tf.while_loop(
             lambda done: (done < count) & ~self._stop, body, [tf.constant(0)], parallel_iterations=1
         )
-        return tf.stack([done, 0, 0, 0, 0]), item, offset
+        return tf.stack([done, 0, 0, 0, 0]), item, offset, None

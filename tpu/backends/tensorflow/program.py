@@ -129,6 +129,7 @@ class TensorFlowProgram(Program):
                 endless=self._reading.is_endless and not context.waiting,
                 waiting=context.waiting,
                 stopwatch=self._stopwatch,
+                keeps_the_last=self._reading.keeps_the_last,
             )
         return self._loops[form]
 

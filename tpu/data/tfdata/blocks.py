@@ -129,6 +129,10 @@ class Blocks:
             for leaf in block.leaves
         ]
 
+    def batch_at(self, block: Block, index: int) -> list[tf.Tensor]:
+        """The leaves of one batch, without padding."""
+        return [leaf[index, : block.sizes[index]] for leaf in block.leaves]
+
     def stack(self, batches: Any) -> tf.data.Dataset:
         """Blocks from a dataset, or from an open iterator, made ahead in the background."""
         dataset = _rest_of(batches) if isinstance(batches, tf.data.Iterator) else batches

@@ -32,6 +32,7 @@ class Cursor:
         items: The iterator.
         item: The item in hand, if one has been read and is not used up.
         offset: The next batch within `item`.
+        last: The item and the offset of the last batch that was taken or skipped, if it is kept.
     """
 
     def __init__(self, items: Any, skipping: Any = None, *, ends_a_pass: bool = True) -> None:
@@ -41,6 +42,7 @@ class Cursor:
         self._freeing: threading.Thread | None = None
         self._nothing = tf.experimental.Optional.empty(self.items.element_spec), tf.constant(0)
         self.item, self.offset = self._nothing
+        self.last: tuple[Any, Any] | None = None
 
     def drop_item(self) -> None:
         self.item, self.offset = self._nothing
@@ -56,6 +58,13 @@ class Cursor:
 
     def skip(self, count: int) -> int:
         """Not `Dataset.skip`: it cannot be stopped, and it may leave out a `map`'s random draws."""
+        done = self._discard(count - 1) if count > 1 else 0
+        if done < count - 1 or self.is_at_its_end():
+            return done
+        self.last = self.item, self.offset
+        return done + self._discard(1)
+
+    def _discard(self, count: int) -> int:
         self.item, over = self._skipping(self.items, self.item, self.offset + count)
         missing, self.offset = (0, over) if self.item.has_value() else (int(over), 0 * over)
         return count - missing

@@ -45,6 +45,7 @@ class Reading:
         is_endless: Whether replicas can take a batch without asking if there is one, as TPUs must.
         layout: How its batches can be stacked, if that is known and they can.
         stacks: Whether the loop wants blocks. Set it before the first cursor is opened.
+        keeps_the_last: Whether a loop must leave the cursor's `last`.
         is_at_the_start: Whether it begins at the data's first batch, and so must have one.
         is_in_first_pass: Whether the last cursor is of the pass that the reading began with.
     """
@@ -59,7 +60,7 @@ class Reading:
         self.length = self._cardinality()
         self.repeats = may_repeat and self.length != tf.data.INFINITE_CARDINALITY
         self.layout: Blocks | None = None
-        self.stacks = False
+        self.stacks = self.keeps_the_last = False
         self.is_at_the_start = self.is_in_first_pass = True
         self._clock = clock
         self._skipping = tf.function(discard, autograph=False)
@@ -85,6 +86,16 @@ class Reading:
     @property
     def has_opened(self) -> bool:
         return self._stretches is not None
+
+    @property
+    def last_batch(self) -> Any | None:
+        """The last that a cursor has given, if that was kept."""
+        if not (self._cursors and self._cursors[0].last):
+            return None
+        item, offset = self._cursors[0].last
+        return (
+            self.blocks.batch_at(item.get_value(), int(offset)) if self.blocks else item.get_value()
+        )
 
     def begin(self, rewind: Callable[[], None] | None = None) -> None:
         """Starts over, on the dataset as it stands.
@@ -126,6 +137,7 @@ class Reading:
             return None
         stretch = self._stretches[0] if self._recurs() else self._stretches.pop(0)
         cursor = Cursor(stretch.items, self._skipping, ends_a_pass=stretch.ends_a_pass)
+        cursor.last = self._cursors[0].last if self._cursors else None
         self._cursors, self.is_in_first_pass = [cursor], not stretch.is_later
         if is_first and self.is_at_the_start and self._sample is None:
             self._check_the_start(cursor)

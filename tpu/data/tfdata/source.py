@@ -30,6 +30,7 @@ class DatasetSource(Source):
     Args:
         validation: The validation sets, of any kind.
         is_replayed: False for a dataset that a function has made to begin at the job's first step.
+        is_one_early: Whether that dataset begins with the last batch that was trained on instead.
     """
 
     bookmark_files: Sequence[str] = bookmark.FILES
@@ -41,6 +42,7 @@ class DatasetSource(Source):
         *,
         is_replayed: bool,
         may_store_records: bool,
+        is_one_early: bool = False,
     ) -> None:
         self.reading = reading
         self._shared = Shared(reading.dataset, validation)
@@ -61,11 +63,11 @@ class DatasetSource(Source):
         # A distributed iterator's state cannot be stored.
         self._is_storable = pipeline.is_storable and reading.is_local
         self._may_bookmark = may_store_records and pipeline.buffer_bytes <= bookmark.MAX_BYTES
-        # Where Python makes the batches, only a look at one can show a change.
-        self._hides_its_data = (
-            is_replayed and reading.is_local and runs_python(reading.dataset)
-        ) and not pipeline.caveats
-        self._first_batch = Checksum(None, "")
+        # Of data that Python or a function makes, only a look at a batch can show a change.
+        can_look = reading.is_local and not pipeline.caveats
+        self._hides_its_data = can_look and is_replayed and runs_python(reading.dataset)
+        reading.keeps_the_last = can_look and not pipeline.is_storable
+        self._first_batch, self._is_one_early = Checksum(None, ""), is_one_early
         self._bookmarks = Bookmarks()
         self._start = self._goal = 0
         self._restored: Cursor | None = None
@@ -88,6 +90,7 @@ class DatasetSource(Source):
         return self._start
 
     def open(self) -> Any:
+        self._pass_the_early_batch()
         cursor, self._restored = self._restored, None
         return cursor or self.reading.open()
 
@@ -114,7 +117,8 @@ class DatasetSource(Source):
     def settings(self, place: Place) -> dict[str, Any]:
         self._look_at_the_first_batch()
         size = static_batch_size(self.reading.dataset.element_spec) or self.pipeline.batch_size
-        return {"batch_size": size, **self.pipeline.setting(), "a batch": self._first_batch}
+        batches = {"a batch": self._first_batch, "the last batch": self._last_batch(place)}
+        return {"batch_size": size, **self.pipeline.setting(), **batches}
 
     def caveats(self) -> list[str]:
         return [*self.pipeline.caveats, *self._shared.caveats()]
@@ -137,10 +141,23 @@ class DatasetSource(Source):
         if not self._hides_its_data or self._first_batch.value or self.reading.has_opened:
             return
         for batch in self.reading.sample(most=1).batches[:1]:
-            leaves = tf.nest.flatten(batch, expand_composites=True)
-            arrays = (np.atleast_1d(leaf.numpy()) for leaf in leaves if leaf is not None)
-            mark, given = checksums.of_arrays(arrays), f"{self._draws} {self.pipeline.fingerprint}"
+            mark = checksums.of_arrays(_arrays_of(batch))
+            given = f"{self._draws} {self.pipeline.fingerprint}"
             self._first_batch = Checksum(f"{mark:x}", other_batch(0), given)
+
+    def _pass_the_early_batch(self) -> None:
+        if self._is_one_early:
+            self._is_one_early, self._restored = False, self.reading.open()
+            assert self._restored
+            self._restored.skip(1)
+
+    def _last_batch(self, place: Place) -> Checksum:
+        """It is known once the data has been brought to its place."""
+        self._pass_the_early_batch()
+        batch = self.reading.last_batch if self.reading.keeps_the_last and place.batches else None
+        mark = None if batch is None else f"{checksums.of_a_batch(_arrays_of(batch)):x}"
+        given = f"{place.origin} {place.batches} {self.pipeline.fingerprint}"
+        return Checksum(mark, other_batch(place.batches - 1), given)
 
     def _go_to(self, mark: Bookmark) -> bool:
         """Tries a bookmark. If it does not serve, the data is left as it was."""
@@ -157,6 +174,11 @@ class DatasetSource(Source):
             self._begin(self._draws)
             return False
         return True
+
+
+def _arrays_of(batch: Any) -> list[np.ndarray]:
+    leaves = tf.nest.flatten(batch, expand_composites=True)
+    return [np.atleast_1d(leaf.numpy()) for leaf in leaves if leaf is not None]
 
 
 def require_dataset(name: str, dataset: object) -> None:

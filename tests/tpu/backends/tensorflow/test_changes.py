@@ -1,5 +1,6 @@
 """What a resume notices of the step and of a pipeline's data, and what `auto` must not drop."""
 
+import contextlib
 from pathlib import Path
 
 import keras
@@ -11,7 +12,7 @@ from tensorflow.data import Dataset
 import budget
 import tpu
 from tests import towers
-from tests.tpu.backends.tensorflow.jobs import job, runner_of
+from tests.tpu.backends.tensorflow.jobs import arrays, job, runner_of
 from tests.tpu.helpers import fit, make_data, make_model, make_tape, runner_for
 from tpu.backends.tensorflow import steps
 from tpu.backends.tensorflow.replicas import Replicas
@@ -99,9 +100,11 @@ def test_a_file_that_is_copied_anew_is_the_same_data():
         Path("rows.txt").unlink()
 
 
-def generated(first):
-    spec = tf.TensorSpec([2], tf.int32)
-    return Dataset.from_generator(lambda: ([n, n] for n in range(first, 99)), output_signature=spec)
+def generated(first, stride=1):
+    def batches():
+        return ([n] * (1 if n % 4 == 3 else 2) for n in range(first, 8 * stride, stride))
+
+    return Dataset.from_generator(batches, output_signature=tf.TensorSpec([None], tf.int32))
 
 
 def test_other_data_from_python_inside_a_pipeline_is_noticed():
@@ -110,6 +113,57 @@ def test_other_data_from_python_inside_a_pipeline_is_noticed():
     with pytest.raises(budget.UsageError, match="Batch 1 of the input"):
         job(generated(1), 5)
     assert not fit(make_tape(), generated(1), max_steps=7).exact
+
+
+@pytest.mark.parametrize("form", ["graph", "fused"])
+def test_it_is_noticed_too_if_only_later_batches_differ(form):
+    """The jobs end on a short batch, at the end of a pass, and within the next."""
+    for last in (4, 8, 10):
+        assert fit(make_tape(), generated(0), max_steps=last, loop_form=form).exact
+    [change] = fit(make_tape(), generated(0, stride=2), max_steps=12).changes
+    assert "Batch 10 of the input" in change
+
+
+@pytest.mark.parametrize("form", ["graph", "fused"])
+def test_an_interrupted_loop_knows_the_last_batch_that_it_trained_on(form):
+    def batches():
+        for number in range(2000):
+            if number == 700:
+                runner.interrupt()
+            yield [number]
+
+    def last_batch(runner):
+        return runner.settings()["the last batch"]
+
+    data = Dataset.from_generator(batches, output_signature=tf.TensorSpec([1], tf.int32))
+    with contextlib.closing(runner := runner_of(data, form)):
+        list(runner.seek(0))
+        steps = runner.train(1100).steps
+        runner.save(".")
+        assert 0 < steps <= 700
+        assert last_batch(runner).value
+    with contextlib.closing(resumed := runner_of(data, form, resumes=True)):
+        list(resumed.seek(steps))
+        assert last_batch(resumed) == last_batch(runner)
+
+
+@pytest.mark.parametrize("form", ["graph", "fused"])
+def test_other_data_from_a_function_that_returns_a_dataset_is_noticed(form):
+    def counting(offset):
+        return lambda first_step: Dataset.counter(first_step + offset).batch(1)
+
+    for last in (3, 3, 5):
+        assert fit(tape := make_tape(), counting(0), max_steps=last, loop_form=form).exact
+    assert [first for first, _ in tape.seen] == list(range(5))
+    with pytest.raises(budget.UsageError, match="Batch 5 of the input"):
+        job(counting(1), 5, loop_form=form)
+    [change] = fit(make_tape(), counting(1), max_steps=7).changes
+    assert "Batch 5 of the input" in change
+
+
+def test_a_function_that_starts_over_in_each_job_is_not_exact():
+    assert fit(make_tape(), lambda _: arrays(), max_steps=3, loop_form="graph").exact
+    assert not fit(make_tape(), lambda _: arrays(), max_steps=5).exact
 
 
 def test_a_validation_set_is_known_by_its_examples_in_any_order_and_batches():
