@@ -155,6 +155,11 @@ class Feed:
         self.batches = self._place.batches
         return source.facts.is_replayed
 
+    def settings(self) -> dict[str, Any]:
+        """A replay that has not reached the place cannot tell of the batch there."""
+        is_short = self.source.facts.is_replayed and self.batches < self._place.batches
+        return self.source.settings(Place() if is_short else self.place)
+
     def caveats(self) -> list[str]:
         return [*self._caveats, *self.source.caveats()]
 

@@ -300,7 +300,7 @@ class TaskRunner(Runner):
                 **self._trainee.settings,
                 **self.backend.settings,
                 **self.backend.inputs.settings(),
-                **self.feed.source.settings(self.feed.place),
+                **self.feed.settings(),
                 **self.validation.settings(),
                 **_of_the_steps(self.program.computation, self.validation.loss, *given),
             }

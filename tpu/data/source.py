@@ -10,6 +10,10 @@ OTHER_PIPELINE = (
     "The input pipeline is not the one that the checkpoint was made with: its code, arrays, seeds "
     "or files differ."
 )
+ENDS_EARLY = (
+    "train: the function gives no batch for the last step that was trained on. Expected the data "
+    "that the run began with."
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
+from budget.errors import UsageError
 from budget.runner import Checksum
 from tpu.data import checksums
 from tpu.data.arrays import Arrays
@@ -17,7 +18,7 @@ from tpu.data.inputs import empty_dataset
 from tpu.data.iterables import Iterated, Listed
 from tpu.data.order import Order
 from tpu.data.py_dataset import PyDatasetReader
-from tpu.data.source import Facts, Place, Source
+from tpu.data.source import ENDS_EARLY, Facts, Place, Source
 
 BOOKMARK = "iterator.json"
 # More batches than any back end reads ahead of the step, and the room for their bookmarks.
@@ -93,8 +94,9 @@ class Stream(Source):
         self._next = self._number(place) - place.batches + self._start
         if not iterated and self._next - 1 in self._expected:
             self._last = next(self._read(self._next - 1), None)
-            if self._last is not None:
-                self._note(self._next - 1, self._last)
+            if self._last is None:
+                raise UsageError(ENDS_EARLY)
+            self._note(self._next - 1, self._last)
         self.begin(self._next)
 
     def any_batch(self) -> Any:

@@ -59,7 +59,7 @@ class Cursor:
     def skip(self, count: int) -> int:
         """Not `Dataset.skip`: it cannot be stopped, and it may leave out a `map`'s random draws."""
         done = self._discard(count - 1) if count > 1 else 0
-        if done < count - 1 or self.is_at_its_end():
+        if done != count - 1 or self.is_at_its_end():
             return done
         self.last = self.item, self.offset
         return done + self._discard(1)

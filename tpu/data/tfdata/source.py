@@ -13,7 +13,7 @@ from budget.log import logger
 from budget.runner import Checksum
 from tpu.data import checksums
 from tpu.data.inputs import empty_dataset
-from tpu.data.source import Facts, Place, Source
+from tpu.data.source import ENDS_EARLY, Facts, Place, Source
 from tpu.data.stream import other_batch
 from tpu.data.tfdata import bookmark
 from tpu.data.tfdata.bookmark import Bookmark, Bookmarks, Spot
@@ -148,15 +148,14 @@ class DatasetSource(Source):
     def _pass_the_early_batch(self) -> None:
         if self._is_one_early:
             self._is_one_early, self._restored = False, self.reading.open()
-            assert self._restored
-            self._restored.skip(1)
+            if not (self._restored and self._restored.skip(1)):
+                raise UsageError(ENDS_EARLY)
 
     def _last_batch(self, place: Place) -> Checksum:
-        """It is known once the data has been brought to its place."""
         self._pass_the_early_batch()
         batch = self.reading.last_batch if self.reading.keeps_the_last and place.batches else None
         mark = None if batch is None else f"{checksums.of_a_batch(_arrays_of(batch)):x}"
-        given = f"{place.origin} {place.batches} {self.pipeline.fingerprint}"
+        given = f"{place.origin} {place.batches} {self.facts.batch_size} {self.facts.fingerprint}"
         return Checksum(mark, other_batch(place.batches - 1), given)
 
     def _go_to(self, mark: Bookmark) -> bool:

@@ -13,7 +13,7 @@ import budget
 import tpu
 from tests import towers
 from tests.tpu.backends.tensorflow.jobs import arrays, job, runner_of
-from tests.tpu.helpers import fit, make_data, make_model, make_tape, runner_for
+from tests.tpu.helpers import fit, make_data, make_model, make_tape, runner_for, unknown_length
 from tpu.backends.tensorflow import steps
 from tpu.backends.tensorflow.replicas import Replicas
 
@@ -159,6 +159,27 @@ def test_other_data_from_a_function_that_returns_a_dataset_is_noticed(form):
         job(counting(1), 5, loop_form=form)
     [change] = fit(make_tape(), counting(1), max_steps=7).changes
     assert "Batch 5 of the input" in change
+
+
+def test_a_replay_that_is_cut_short_says_nothing_of_the_last_batch():
+    job(generated(0), 7)
+    [checkpoint] = Path("run/checkpoints").glob("*-step-*")
+    with contextlib.closing(runner := runner_of(generated(0))):
+        runner.restore(str(checkpoint))
+        seeking = runner.seek(7)
+        assert next(seeking) == 0
+        runner.feed.open().skip(2)
+        assert runner.settings()["the last batch"].value is None
+
+
+@pytest.mark.parametrize("kind", [lambda data: data, Dataset.as_numpy_iterator])
+def test_a_function_whose_data_now_ends_before_the_checkpoint_is_refused(kind):
+    def until(end):
+        return lambda step: kind(unknown_length(Dataset.range(step, end).batch(1)))
+
+    job(until(9), 5)
+    with pytest.raises(budget.UsageError, match="no batch for the last step"):
+        job(until(3), 7)
 
 
 def test_a_function_that_starts_over_in_each_job_is_not_exact():
