@@ -168,7 +168,7 @@ def test_a_replay_that_is_cut_short_says_nothing_of_the_last_batch():
         runner.restore(str(checkpoint))
         seeking = runner.seek(7)
         assert next(seeking) == 0
-        runner.feed.open().skip(2)
+        assert runner.feed.open().skip(1) == 1
         assert runner.settings()["the last batch"].value is None
 
 
