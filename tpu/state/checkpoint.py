@@ -12,10 +12,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from budget.errors import DamagedCheckpointError, UsageError
+from budget.store import headroom
 from budget.store.checkpoints import LEAST_PART_BYTES, PARTS, frozen_name
 from budget.store.files import Drivers, Location
 from budget.store.formats import parse
-from tpu.state import headroom
 from tpu.state.matching import Entry, Side, match
 
 _NOTES = "runner.json"

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tpu.state import headroom
+from budget.store import headroom
 
 GIB = 1 << 30
 GROUPS = {
