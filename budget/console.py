@@ -131,13 +131,15 @@ class Console(Recorder):
     """A live display on a terminal or in a notebook, and one log line a loop anywhere else.
 
     Args:
-        command: How a binary was started. Empty for a library call.
+        command, trainers_resume: See `Host`. Both are empty for a library call.
         is_named: Whether the user chose the folder, and so knows where it is.
     """
 
-    def __init__(self, folder: str, command: Sequence[str], *, is_named: bool) -> None:
+    def __init__(
+        self, folder: str, command: Sequence[str], trainers_resume: str, *, is_named: bool
+    ) -> None:
         self._folder = folder
-        self._command = command
+        self._command, self._trainers_resume = command, trainers_resume
         self._is_named = is_named
         self._display: Display | None = None
 
@@ -146,7 +148,7 @@ class Console(Recorder):
         if not self._is_named:
             logger.info("The run lives in %r. To resume it: %s", self._folder, self._again())
         # With --verbosity=1, a terminal gets the log lines too.
-        if logger.getEffectiveLevel() == logging.INFO:
+        if logger.getEffectiveLevel() == logging.INFO and not self._trainers_resume:
             self._display = Display.if_interactive(status)
         try:
             yield
@@ -156,7 +158,7 @@ class Console(Recorder):
     def loop(self, record: LoopRecord) -> None:
         if self._display:
             self._display.refresh()
-        elif logger.isEnabledFor(logging.INFO):
+        elif logger.isEnabledFor(logging.INFO) and not self._trainers_resume:
             logger.info("%s", loop_line(record))
 
     def evaluation(self, record: EvalRecord, added: Mapping[str, float]) -> None:
@@ -210,7 +212,7 @@ class Console(Recorder):
     def _again(self) -> str:
         folder = self._folder
         if not self._command:
-            return f"call again with model_dir={folder!r}"
+            return self._trainers_resume or f"call again with model_dir={folder!r}"
         return printable(shlex.join(part.replace("{model_dir}", folder) for part in self._command))
 
 

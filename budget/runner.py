@@ -27,6 +27,8 @@ class Loop:
         error: What the input raised after `steps` whole steps. The engine saves, then raises it.
             If `train` raises it instead, nothing is saved, since a step may be half done.
         input_wait_secs: How long the steps waited for their batches, if that is measured.
+        pause_secs: How long a step may be held up now and then, as by opening the next pass.
+        state_grew: Whether there is more to save from now on, so that a save is timed again.
     """
 
     steps: int
@@ -36,6 +38,8 @@ class Loop:
     learning_rate: float | None = None
     error: Exception | None = None
     input_wait_secs: float | None = None
+    pause_secs: float = 0.0
+    state_grew: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +63,12 @@ class Runner:
     Attributes:
         steps_per_epoch: The length of an epoch. A runner that learns it during the first pass
             returns from `train` early at that point, and sets it.
+        epoch_origin: For a runner that counts epochs itself, since their lengths may differ: the
+            step at which the present one began, and the epochs done by then.
+        pending_steps: The steps since the weights were last updated, if gradients accumulate.
+            Saves, stops and evaluations by the clock wait for the update.
+        steps_per_update: How many steps such an update takes, as far as is known.
+        own_step: For a trainer that has restored itself: the step from which it goes on.
         validation_steps: The number of validation batches, if it is known.
         is_chief: Whether this worker writes the run's files.
         self_checked_files: Patterns for the files of a checkpoint whose checksums `verify` checks
@@ -70,6 +80,10 @@ class Runner:
     """
 
     steps_per_epoch: int | None = None
+    epoch_origin: tuple[int, int] | None = None
+    pending_steps: int = 0
+    steps_per_update: int = 1
+    own_step: int | None = None
     validation_steps: int | None = None
     is_chief: bool = True
     self_checked_files: Sequence[str] = ()
@@ -91,8 +105,19 @@ class Runner:
         """
         raise NotImplementedError
 
+    def time_evaluation(self, secs: float) -> tuple[Loop, float]:
+        """For a runner whose `evaluate` does a whole pass at once: tries batches for `secs`.
+
+        Returns what came of them, and how long a whole pass is likely to take.
+        """
+        raise NotImplementedError
+
     def save(self, folder: str) -> None:
         """Writes all training state into `folder`, which exists."""
+
+    def rehearse_save(self, folder: str) -> None:
+        """For a runner whose `save` also writes elsewhere: writes as much, into `folder` alone."""
+        self.save(folder)
 
     def background_save(self) -> Callable[[str], None] | None:
         """Copies the training state, and returns a function that writes the copy as `save` would.

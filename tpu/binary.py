@@ -147,7 +147,7 @@ def _watching_until_there_is_an_engine(watch: Watch, deadline: Deadline) -> Iter
             log.say(f"error: {deadline.too_small()}", sys.stderr)
 
     way_out = Exit(lambda stop: 1 if stop.is_time_limit else stop.status, last_words)
-    with watch.watching(way_out):
+    with watch.watching(way_out, Host.poll_secs):
         yield
 
 

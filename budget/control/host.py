@@ -17,7 +17,9 @@ class Host:
         drivers: For stores that the framework can reach and fsspec cannot.
         started_at: When the budget began, if that was before the engine was made.
         exit_secs: What the process needs after the engine is done.
+        poll_secs: How often the watch looks at the clock. Each look holds Python up a little.
         command: How a binary was started, to tell its user how to go on.
+        trainers_resume: The call that does so for another's trainer, which shows its own progress.
         hand_over: Called once the engine watches the process, which a binary has done until then.
     """
 
@@ -25,5 +27,7 @@ class Host:
     drivers: Drivers | None = None
     started_at: float | None = None
     exit_secs: float = 0.0
+    poll_secs: float = 0.02
     command: Sequence[str] = ()
+    trainers_resume: str = ""
     hand_over: Callable[[], None] = lambda: None

@@ -47,8 +47,8 @@ class Inbox:
         self._orders: collections.deque[Order] = collections.deque()
         self._posted: set[Action] = set()
 
-    def end_run(self) -> None:
-        self.end = Stop.REQUESTED
+    def end_run(self, end: Stop = Stop.REQUESTED) -> None:
+        self.end = end
 
     def save(self, *, behind: bool = False) -> None:
         """It stays asked for until a save begins."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 from budget.stops import Stop
 
-_STOPS: dict[int, Stop] = {
+STOPS: dict[int, Stop] = {
     signal.SIGTERM: Stop.PREEMPTED,
     signal.SIGHUP: Stop.HUNG_UP,
     signal.SIGINT: Stop.INTERRUPTED,
@@ -24,7 +24,7 @@ _forking = threading.local()
 
 
 def _before_fork() -> None:
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS if _RELEASES else ())
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOPS if _RELEASES else ())
 
 
 def _after_fork() -> None:
@@ -48,9 +48,15 @@ class Signals:
 
     Attributes:
         owns_process: True in a binary, which may exit; false in a library call, which may not.
+
+    Args:
+        at_once: Called in the handler, for a job whose steps pass through Python.
     """
 
-    def __init__(self, *, owns_process: bool = False) -> None:
+    def __init__(
+        self, *, owns_process: bool = False, at_once: Callable[[], None] = lambda: None
+    ) -> None:
+        self._at_once = at_once
         self.owns_process = owns_process
         self._stop: Stop | None = None
         self._interrupts = 0
@@ -75,7 +81,7 @@ class Signals:
         old_pipe = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         # Under nohup, SIGHUP stays ignored.
         ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
-        old_handlers = {one: signal.signal(one, self._handle) for one in _STOPS.keys() - ignored}
+        old_handlers = {one: signal.signal(one, self._handle) for one in STOPS.keys() - ignored}
 
         def release() -> None:
             for number, handler in old_handlers.items():
@@ -98,7 +104,7 @@ class Signals:
         """The stop that a signal has asked for, if any."""
         with self._lock, contextlib.suppress(BlockingIOError):
             for number in os.read(self._pipe, 512) if self._pipe is not None else b"":
-                self._stop = self._stop or _STOPS.get(number)
+                self._stop = self._stop or STOPS.get(number)
                 self._interrupts += number == signal.SIGINT
         if self._interrupts > 1 and self.owns_process:
             os._exit(Stop.INTERRUPTED.status)
@@ -106,6 +112,7 @@ class Signals:
 
     def _handle(self, number: int, frame: object) -> None:
         self.poll()
-        self._stop = self._stop or _STOPS[number]
+        self._stop = self._stop or STOPS[number]
+        self._at_once()
         if number == signal.SIGINT and self._interrupts > 1:
             raise KeyboardInterrupt

@@ -18,7 +18,6 @@ from budget.timing.clock import Clock
 from budget.timing.deadline import Deadline
 from budget.timing.durations import format_secs
 
-_POLL_SECS = 0.02
 # With no stall_timeout, a call may take this long, or 20 times its expected time if that is
 # more. Compiling a large model takes minutes.
 _DEFAULT_PATIENCE_SECS = 1800.0
@@ -101,9 +100,11 @@ class Watch:
         self._lock = threading.RLock()  # Held only to change `_call` or `_leaving`.
         self._leaver: threading.Thread | None = None
 
-    def watching(self, way_out: Exit | None) -> contextlib.AbstractContextManager[None]:
+    def watching(
+        self, way_out: Exit | None, poll_secs: float
+    ) -> contextlib.AbstractContextManager[None]:
         self._exit, self._active_at = way_out, self._clock.awake()
-        return self._clock.every(_POLL_SECS, self._poll)
+        return self._clock.every(poll_secs, self._poll)
 
     @contextlib.contextmanager
     def watched(self, call: Call) -> Iterator[None]:
@@ -140,7 +141,8 @@ class Watch:
         if urgent and self._signalled_at == math.inf:
             self._signalled_at = self._clock.awake()
             again = " Ctrl-C again leaves at once." if urgent is Stop.INTERRUPTED else ""
-            self._say(f"Stopping ({urgent.reason}): saving after the step in hand.{again}")
+            if urgent is not Stop.ERROR:  # The error speaks for itself, and may allow no save.
+                self._say(f"Stopping ({urgent.reason}): saving after the step in hand.{again}")
         if call:
             self._interrupt_if_wanted(call, urgent)
             self._look_for_a_stall(call)

@@ -199,6 +199,8 @@ class Agenda:
             self._put_off.add(option)
         if not (trigger and option in self._put_off):
             return False
+        if self._state.position.pending_steps:
+            return False
         if after.secs >= self._rest_until:
             self._put_off.discard(option)
             self._paused_at = after.secs
@@ -266,9 +268,12 @@ class Agenda:
 
     def needs_exact_epoch_end(self, now: Progress) -> bool:
         """Whether it matters now if a first pass of unknown length has only just ended."""
+        return bool(self.minds_epochs or self._limit_reached(now, now))
+
+    @property
+    def minds_epochs(self) -> bool:
         counted = self._users(triggers.MaxEpoch) or any(stage.epochs for stage in self._stages)
-        watched = self.listens_to_epochs or self._hooks.at(*_ITER_POINTS)
-        return bool(counted or watched or self._limit_reached(now, now))
+        return bool(counted or self.listens_to_epochs or self._hooks.at(*_ITER_POINTS))
 
     def _schedules_evaluation(self) -> bool:
         return bool(self._eval_every or any(stage.eval_every for stage in self._stages))

@@ -146,6 +146,14 @@ class Checkpointer:
         self.saved = position
         job.spacing.nothing_to_lose(job.ledger.elapsed_secs)
 
+    def note_own_save(self, step: int, secs: float) -> None:
+        """A trainer has saved by itself. The run's own state follows, so that a kill loses none."""
+        self._note(secs, lost_secs=secs)
+        state = self._state({}, [])
+        with self._job.writing(_SAVING):
+            at_step = dataclasses.replace(state, values={**state.values, "step": step})
+            self._commit(at_step, lambda folder: None, None)
+
     def is_due(self, loop_secs: float) -> bool:
         """Whether `checkpoint_every=auto` wants a save after a loop of this length."""
         job = self._job
@@ -213,7 +221,7 @@ class Checkpointer:
         job, began = self._job, self._job.clock.now()
         state = self._state({}, list(job.calls.call("checkpoint", job.runner.parts)))
         with job.scratch() as scratch:
-            write = functools.partial(self._fill, job.calls.save)
+            write = functools.partial(self._fill, job.calls.rehearse_save)
             job.folder.checkpoints.write(scratch, state, write)
             job.reserve.note(Work.SAVE, job.clock.now() - began, rehearsed=True)
 

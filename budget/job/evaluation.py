@@ -15,6 +15,7 @@ from budget.job.exporter import Exporter
 from budget.job.reporting import Reporter
 from budget.log import logger
 from budget.options.values import Goal
+from budget.runner import Loop
 from budget.status import Phase
 from budget.store.exports import Best
 from budget.text import format_metrics
@@ -122,39 +123,60 @@ class Evaluator:
 
     def rehearse(self) -> None:
         """Times a few batches, leaves no trace, and looks for the metrics that the run needs."""
-        job, deadline = self._job, self._job.deadline
+        job = self._job
         if not job.runner.has_validation:
             return self._judge.require_goal([])
+        first = self._time_at_once() if job.calls.has("time_evaluation") else self._time_in_calls()
+        names = [f"val_{name}" for name in first.metrics]
+        job.agenda.choose_score(names)
+        self._judge.require_goal(names)
+
+    def _time_in_calls(self) -> Loop:
+        job = self._job
         first, first_secs = job.calls.evaluate(0, 1, cutoff=None)
         self.compile_secs += first_secs if first.compiled else 0.0
         self._dearest_secs = max(self._dearest_secs, self.compile_secs)
-        if not first.steps:
-            raise UsageError("The validation data is empty: expected at least one batch.")
-
-        secs = _REHEARSAL_SECS
-        if job.runner.validation_steps is None and job.agenda.watches_val_batches:
-            secs = math.inf
-        elif job.runner.validation_steps is None and deadline.at < math.inf:
-            secs = max(secs, _COUNTING_SHARE * deadline.training_secs)
+        _require_a_batch(first)
         if first.exhausted and not first.compiled:
             timed = _Pass(batches=first.steps, complete=True, secs=first_secs)
         else:
+            secs = self._rehearsal_secs
             until = min(job.clock.now() + secs, self._cutoff)
             timed = self._run_pass(until, min(_CALL_SECS, secs / 2), until_timed=True)
         if timed.complete and self._estimator.mean_step_secs is None and timed.compiles:
             timed = self._run_pass(job.clock.now(), _CALL_SECS, until_timed=True)
         self._learn_cost(timed, rehearsed=True)
+        return first
 
-        names = [f"val_{name}" for name in first.metrics]
-        job.agenda.choose_score(names)
-        self._judge.require_goal(names)
+    def _time_at_once(self) -> Loop:
+        job = self._job
+        tried, secs = job.calls.time_evaluation(self._rehearsal_secs)
+        _require_a_batch(tried)
+        if tried.exhausted:
+            job.runner.validation_steps = tried.steps
+        self.note_cost(secs, is_whole=tried.exhausted, rehearsed=True)
+        return tried
+
+    @property
+    def _rehearsal_secs(self) -> float:
+        job, is_counted = self._job, self._job.runner.validation_steps is not None
+        if not is_counted and job.agenda.watches_val_batches:
+            return math.inf
+        if not is_counted and job.deadline.at < math.inf:
+            return max(_REHEARSAL_SECS, _COUNTING_SHARE * job.deadline.training_secs)
+        return _REHEARSAL_SECS
 
     def time_again(self) -> bool:
         """Checks the guess that an evaluation has slowed down with the steps, if there is one."""
         job, reserve, batches = self._job, self._job.reserve, self._job.runner.validation_steps
         is_guessed = batches and reserve.holds_evaluation and reserve.is_guessed(Work.EVAL)
+        is_one_call = job.calls.has("time_evaluation")
+        is_guessed = is_guessed and not (is_one_call and batches == 1)  # It has no part to try.
         if not job.workers.any("whether to time an evaluation again", is_guessed):
             return False
+        if is_one_call:
+            reserve.revise(Work.EVAL, job.calls.time_evaluation(_REHEARSAL_SECS)[1])
+            return True
         self._estimator = IterationCountEstimator()
         self._run_pass(job.clock.now() + _REHEARSAL_SECS, _REHEARSAL_SECS / 2, until_timed=True)
         batch_secs = self._estimator.mean_step_secs
@@ -252,11 +274,19 @@ class Evaluator:
         else:
             # Too long to count within a third of the time, so too long to keep time for.
             secs = timed.secs / _COUNTING_SHARE
+        self.note_cost(secs, is_whole=timed.complete, rehearsed=rehearsed)
+
+    def note_cost(self, secs: float, *, is_whole: bool, rehearsed: bool = False) -> None:
         if self._is_extrapolated:
-            job.reserve.revise(Work.EVAL, secs)
+            self._job.reserve.revise(Work.EVAL, secs)
         else:
-            job.reserve.note(Work.EVAL, secs, rehearsed=rehearsed)
-        self._is_extrapolated = not timed.complete
+            self._job.reserve.note(Work.EVAL, secs, rehearsed=rehearsed)
+        self._is_extrapolated = not is_whole
+
+
+def _require_a_batch(loop: Loop) -> None:
+    if not loop.steps:
+        raise UsageError("The validation data is empty: expected at least one batch.")
 
 
 class Judge:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from types import TracebackType
 
 from budget import log
@@ -47,14 +47,22 @@ class Job:
         self._verbose = verbose
         self._life = contextlib.ExitStack()
         self._loops: Generator[Plan, Loop, None] | None = None
-        self._is_in_a_loop = False
+        self._is_in_a_loop = self._has_started = False
+        self._phases = self._live()
 
-    def start(self) -> None:
-        """Takes the folder and the signals, restores, rehearses, launches hooks and compiles."""
+    def restore(self) -> None:
+        """The first part of `start`, for a driver that is given its data after its weights."""
         if self._job.state.phase is not Phase.NEW:
             raise UsageError("An Engine runs once. Make a new one to resume.")
         self._job.agenda.check(self._job.runner)
-        self._life.enter_context(self._live())
+        self._life.enter_context(contextlib.contextmanager(lambda: self._phases)())
+
+    def start(self) -> None:
+        """Takes the folder and the signals, restores, rehearses, launches hooks and compiles."""
+        if self._has_started or self._job.state.phase is Phase.NEW:
+            self.restore()
+        self._has_started = True
+        next(self._phases)
 
     def next_loop(self, done: Loop | None = None) -> Plan | None:
         """Acts on the loop that is `done`, and returns the next. None once training is over.
@@ -63,7 +71,7 @@ class Job:
         should if the runner's `interrupt` is called meanwhile. After None, call `finish` at once:
         only the time for closing may be left.
         """
-        if self._job.state.phase is Phase.NEW:
+        if not self._has_started:
             raise UsageError("The job has not started: train inside its `with` block.")
         if not self._loops:
             return None
@@ -79,12 +87,37 @@ class Job:
             self.fail(error)
             raise
 
-    def finish(self, done: Loop | None = None) -> None:
+    @property
+    def must_stop(self) -> bool:
+        """Whether a signal or a pause has come to this worker."""
+        return self._job.inbox.urgent_stop is not None
+
+    def note_evaluation(self, step: int, metrics: Mapping[str, float] | None, secs: float) -> None:
+        """For a trainer that has evaluated by itself, within the loop in hand, or has begun to."""
+        job = self._job
+        job.planner.set_apart(secs, "eval")
+        if metrics is not None:
+            job.evaluator.note_cost(secs, is_whole=True)
+            job.state.evaluated_elsewhere(step, metrics)
+            job.reporter.add_evaluation(metrics, metrics, step)
+
+    def note_save(self, step: int, secs: float) -> None:
+        """For a trainer that has saved by itself, within the loop in hand."""
+        job, began = self._job, self._job.clock.now()
+        job.planner.set_apart(secs, "checkpoint")
+        job.checkpointer.note_own_save(step, secs)
+        job.planner.set_apart(job.clock.now() - began, "train")
+
+    def expect_saves(self, count: int) -> None:
+        """Keeps time for as many as a trainer may make by itself, after the job."""
+        self._job.reserve.later_saves = count
+
+    def finish(self, done: Loop | None = None, end: Stop = Stop.REQUESTED) -> None:
         """Closes the job. If training is not over, the run ends with the loop that is `done`."""
         if self._loops and self._is_in_a_loop and done is None:
             self.fail(error := UsageError("A loop is in hand: give finish() what has come of it."))
             raise error
-        self._job.inbox.end_run()
+        self._job.inbox.end_run(end)
         self.next_loop(done)
         self._life.close()
 
@@ -108,9 +141,8 @@ class Job:
         else:
             self.finish()
 
-    @contextlib.contextmanager
     def _live(self) -> Iterator[None]:
-        """The job's whole life. Its block is the time in which the driver trains."""
+        """The job's whole life. It pauses after the restore, and while the driver trains."""
         job, signals = self._job, self._job.host.signals
         way_out = Exit(
             functools.partial(status_after_a_hang, job), functools.partial(last_words, job)
@@ -118,14 +150,16 @@ class Job:
         with (
             log.shown_in_library(self._verbose),
             signals.caught(),
-            job.watch.watching(way_out if signals.owns_process else None),
+            job.watch.watching(way_out if signals.owns_process else None, job.host.poll_secs),
             job.folder.claimed() if job.runner.is_chief else contextlib.nullcontext(),
         ):
             job.host.hand_over()
             job.state.started()
             history = restore.read_history(job)
             try:
-                stop = start.get_ready(job, history)
+                if not (stop := start.take_up(job, history)):
+                    yield
+                    stop = start.get_ready(job, history)
             except DeviceLostError as error:
                 stop = _lost(error)
             if stop:

@@ -15,6 +15,10 @@ from budget.stops import Stop
 from budget.store.mailbox import Action, Answer, Outcome
 from budget.text import format_metrics
 from budget.timing.durations import format_secs
+from budget.timing.reserve import Work
+
+# With Adam's state, a save is this many times as large as before the first step.
+_MOST_GROWTH = 3.0
 
 
 def main_loop(job: Parts) -> Generator[Plan, Loop, None]:
@@ -40,7 +44,7 @@ def main_loop(job: Parts) -> Generator[Plan, Loop, None]:
                 call.compiled = loop.compiled
             _end_loop(job, before, loop)
             _act(job, before)
-            job.reserve.note_hook_secs(job.ledger.totals()["hooks"] - in_hooks)
+            job.reserve.note_hook_secs(job.ledger.totals()["hooks"] - in_hooks + loop.pause_secs)
             job.checkpointer.weigh_hooks()
     state.reached(plan.end)
     state.stopped(plan.stop)
@@ -145,10 +149,25 @@ def _end_loop(job: Parts, before: Progress, loop: Loop) -> None:
     is_finite = count(job, loop, secs)
     if loop.compiled:
         _keep_programs(job)
+    if loop.state_grew:
+        _price_a_larger_state(job)
     if loop.steps:
         _check_health(job, before.step, is_finite)
         job.hook_calls.tell("after_train_iter", job.agenda.hooks_after_step(before))
     job.hook_calls.tell("after_loop")
+
+
+def _price_a_larger_state(job: Parts) -> None:
+    """By another rehearsal or, if there is no time for one, by a cautious guess."""
+    guesses = {work: _MOST_GROWTH * job.reserve.expected(work) for work in (Work.SAVE, Work.EXPORT)}
+    if job.workers.all("whether to rehearse", job.deadline.training_secs > sum(guesses.values())):
+        for work in guesses:
+            job.reserve.forget(work)
+        job.checkpointer.rehearse()
+        job.exporter.rehearse()
+    else:
+        for work, secs in guesses.items():
+            job.reserve.revise(work, secs)
 
 
 def _keep_programs(job: Parts) -> None:

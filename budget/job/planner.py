@@ -18,23 +18,31 @@ from budget.timing.estimator import BestStepTime, IterationCountEstimator
 
 # Until it is timed, a step may take this much longer than in the last job or stage.
 _NEW_JOB_CAUTION = 3.0
+# Shorter loops than this are mostly the cost of their call, and say nothing of the machine.
+_TELLING_SECS = 0.02
+# A stop or a save waits this long for an update at most. Schedulers kill 30 s after their signal.
+_MOST_WAIT_SECS = 15.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
     """What comes next, as all workers have agreed: a stop, a save, an order or else a loop.
 
-    A driver is only handed a plan for a loop, and needs no more than the first two fields.
+    A driver is only handed a plan for a loop, and needs no more than the first three fields.
 
     Attributes:
         first_step: The steps that are done before the loop.
         steps: How many to train, at most.
+        ends_with_a_pass: Whether a runner that counts epochs itself must end the loop with one.
+        steps_to_update: Those that a stop or a save must wait for. See `Runner.pending_steps`.
         cut_by: What has made the loop shorter than its target, if anything has.
         secs: The run's elapsed time.
     """
 
     first_step: int
     steps: int = LEAST.field()
+    ends_with_a_pass: bool
+    steps_to_update: int = LEAST.field()
     cut_by: str
     secs: float = MOST.field()
     reserve_secs: float = MOST.field()
@@ -53,6 +61,8 @@ class _Outcome:
     secs: float = MOST.field()
     loss: float | None = MOST.field()
     is_not_finite: bool = ANY.field()
+    step_secs: float | None = MOST.field()
+    pending_steps: int = MOST.field()
 
 
 class Planner:
@@ -97,7 +107,7 @@ class Planner:
         """The least of the target's steps, the steps until something is due, and those that fit."""
         job, step_secs = self._job, self.feared_step_secs
         state, inbox, deadline = job.state, job.inbox, job.deadline
-        fit = max(1, deadline.steps_that_fit(step_secs, deadline.cutoff()))
+        fit = self._whole_updates(deadline.steps_that_fit(step_secs, deadline.cutoff()))
         if self._estimator.mean_step_secs is None and job.runner.can_interrupt:
             fit = math.inf
         sizes = [(self._wanted_steps(), ""), job.agenda.next_cut(), (fit, "deadline")]
@@ -110,6 +120,8 @@ class Planner:
         own = Plan(
             first_step=state.position.step,
             steps=int(steps),
+            ends_with_a_pass=job.agenda.minds_epochs,
+            steps_to_update=0 if is_stuck else self._steps_worth_waiting(),
             cut_by=cut_by,
             secs=job.ledger.elapsed_secs,
             reserve_secs=deadline.reserve_secs,
@@ -118,10 +130,15 @@ class Planner:
             order=order.action if order else None,
             order_secs=order.secs if order else None,
             end=state.end or inbox.end,
-            stop=inbox.stop(step_secs) or (deadline.stop if is_stuck else None),
+            stop=inbox.stop(step_secs * self._whole_updates(0))
+            or (deadline.stop if is_stuck else None),
         )
         plan = job.workers.agree(f"what follows step {own.first_step:,}", own)
         job.reserve.of_peers = plan.reserve_secs if job.workers.has_peers else 0.0
+        is_ending = plan.end or plan.stop is Stop.ERROR
+        if plan.steps_to_update and (plan.stop or plan.save or plan.order) and not is_ending:
+            steps, cut_by = min(plan.steps, plan.steps_to_update), "accumulation"
+            plan = dataclasses.replace(plan, steps=steps, stop=None, save=False, order=None)
         # An extension may still avert the time limit.
         is_open = plan.order is Action.EXTEND and plan.stop and plan.stop.is_time_limit
         return dataclasses.replace(
@@ -130,6 +147,23 @@ class Planner:
             cut_by=cut_by if plan.steps == steps else "worker",
             stop=stops.first(plan.end, None if is_open else plan.stop),
         )
+
+    def _whole_updates(self, steps: float) -> float:
+        """At most that many steps, to end with an update. At least those until the next."""
+        size, pending = self._job.runner.steps_per_update, self._job.state.position.pending_steps
+        whole = steps if steps == math.inf else (steps + pending) // size * size - pending
+        return max(1, size - pending, whole)
+
+    def _pending_steps(self) -> int:
+        """An update that is long overdue may never be seen, as in a CUDA graph."""
+        pending, size = self._job.runner.pending_steps, self._job.runner.steps_per_update
+        return 0 if (pending - size) * self.usual_step_secs > _MOST_WAIT_SECS else pending
+
+    def _steps_worth_waiting(self) -> int:
+        job, steps = self._job, int(self._whole_updates(0))
+        left = min(_MOST_WAIT_SECS, job.deadline.cutoff(evaluate=False) - job.clock.now())
+        is_pending = job.state.position.pending_steps
+        return steps if is_pending and steps * self.feared_step_secs <= left else 0
 
     def timing(self, plan: Plan) -> contextlib.AbstractContextManager[Call]:
         """Wraps a loop: that time is watched, and charged as training."""
@@ -141,6 +175,11 @@ class Planner:
     def loop_secs(self) -> float:
         """Since the last loop began."""
         return self._job.clock.now() - self._began
+
+    def set_apart(self, secs: float, category: str) -> None:
+        """That much of the loop in hand was not training."""
+        self._began += secs
+        self._job.ledger.move(secs, "train", category)
 
     def learn(self, loop: Loop, secs: float) -> None:
         step_secs = self._estimator.mean_step_secs or 0.0
@@ -154,7 +193,7 @@ class Planner:
         elif loop.steps:
             self._estimator.update(secs, loop.steps)
             self._best.update(secs, loop.steps)
-            if self.lasting_step_secs:
+            if self.lasting_step_secs and self._estimator.mean_loop_secs >= _TELLING_SECS:
                 self._job.reserve.note_slowdown(self.usual_step_secs / self.lasting_step_secs)
             # A loop that is cut short is mostly the cost of its call.
             if not (self._plan.cut_by and step_secs):
@@ -169,14 +208,25 @@ class Planner:
             secs=job.ledger.elapsed_secs,
             loss=loss if finite and loop.steps else None,
             is_not_finite=not finite,
+            step_secs=self._estimator.mean_step_secs,
+            pending_steps=self._pending_steps(),
         )
         step = job.state.position.step + loop.steps
         agreed = job.workers.agree(f"the loop that ended at step {step:,}", own)
         loss = math.nan if agreed.is_not_finite else agreed.loss
         job.state.trained(
-            loop, loss=loss, secs=agreed.secs, step_secs=self._estimator.mean_step_secs
+            loop,
+            loss=loss,
+            secs=agreed.secs,
+            step_secs=agreed.step_secs,
+            pending=int(agreed.pending_steps),
         )
-        job.state.epoch_measured(job.runner.steps_per_epoch)
+        if origin := job.runner.epoch_origin:
+            job.state.epochs_counted(origin, job.runner.steps_per_epoch)
+        else:
+            job.state.epoch_measured(job.runner.steps_per_epoch)
+        if job.runner.uses_budget_share and not job.state.is_paced:
+            job.state.paced()
         if loop.exhausted:
             job.state.reached(Stop.END_OF_DATA)
         return not agreed.is_not_finite
@@ -184,7 +234,8 @@ class Planner:
     def record(self, loop: Loop, secs: float) -> LoopRecord:
         config, after, cut_by = self._job.config, self._job.state.position, self._plan.cut_by
         if loop.steps < self._plan.steps:
-            at_epoch_end = after.step == after.progress.step_at(after.origin_epoch + 1)
+            next_origin = after.progress.step_at(after.origin_epoch + 1)
+            at_epoch_end = after.step in (after.origin_step, next_origin)
             cut_by = "end_of_data" if loop.exhausted else "epoch" if at_epoch_end else "interrupt"
             cut_by = "error" if loop.error else cut_by
         return LoopRecord(
@@ -208,4 +259,6 @@ class Planner:
 
     def _wanted_steps(self) -> int:
         config = self._job.config
-        return config.steps_per_loop or self._estimator.get(config.target_loop_secs)
+        if config.steps_per_loop:
+            return config.steps_per_loop
+        return int(self._whole_updates(self._estimator.get(config.target_loop_secs)))

@@ -50,7 +50,9 @@ class Reporter:
     def __init__(self, job: Context, planner: Planner, exporter: Exporter) -> None:
         folder, clock, is_named = job.folder, job.clock, job.config.model_dir is not None
         self.job_id = os.urandom(8).hex()
-        self.console = Console(folder.root.url, job.host.command, is_named=is_named)
+        self.console = Console(
+            folder.root.url, job.host.command, job.host.trainers_resume, is_named=is_named
+        )
         self.rehearsed: Rehearsed | None = None
         self.replay_secs = 0.0
         self._job = job
@@ -150,10 +152,12 @@ class Reporter:
             )
             self._record(lambda recorder: recorder.amend_loop(record, added))
 
-    def add_evaluation(self, metrics: Mapping[str, float], added: Mapping[str, float]) -> None:
+    def add_evaluation(
+        self, metrics: Mapping[str, float], added: Mapping[str, float], step: int | None = None
+    ) -> None:
         now = self._job.state.position
         self._evaluation = record = EvalRecord(
-            step=now.step,
+            step=now.step if step is None else step,
             epoch=now.epoch,
             elapsed_secs=self._job.ledger.elapsed_secs,
             metrics=metrics,

@@ -38,12 +38,24 @@ def read_history(job: Parts) -> History:
         _take_position(job, history.checkpoint.state, history)
     else:
         job.state.epoch_measured(job.runner.steps_per_epoch)
+    if job.runner.own_step is not None:
+        _follow_the_trainer(job, job.runner.own_step)
     if total := job.state.horizon.total_secs:
         job.deadline.limit_total(total - sum(history.time_secs.values()))
         # A run that is over, or has only its closing left, gets the time to find that out.
         if not history.closed and job.deadline.time_left > 0:
             job.deadline.harden_total()
     return history
+
+
+def _follow_the_trainer(job: Parts, step: int) -> None:
+    if (saved := job.state.position.step) and not step:
+        raise UsageError(
+            f"{job.folder.root.url!r} holds a run that was saved at step {saved:,}, and the "
+            "trainer starts at step 0. Nothing was changed. Have the trainer resume from its "
+            "checkpoint, or choose another folder."
+        )
+    job.state.restored_elsewhere(step)
 
 
 def _take_position(job: Parts, stored: dict[str, Any], history: History) -> None:
@@ -75,7 +87,7 @@ def restore_weights(job: Parts, history: History) -> None:
         job.checkpointer.restore(history.checkpoint)
         if RUNNER in states:
             job.calls.call("restore", runner.restore_worker_state, states[RUNNER])
-    elif history.summary:
+    elif history.summary and not now.step:
         logger.warning("The last job died before its first checkpoint: starting at step 0.")
     state.epoch_measured(runner.steps_per_epoch)
     state.restored(is_paced=runner.uses_budget_share)
@@ -192,7 +204,8 @@ def _do_without(job: Parts, why: str) -> None:
     if not job.workers.all("whether a fresh pass will do", is_fair):
         raise UsageError(
             f"data_resume={policy} cannot be kept: {why}. Nothing was changed. Allow more "
-            "time, or give `train` as arrays, a PyDataset or a function of the first step. If "
+            "time, or give data that need not be read again: to tpu.fit arrays, a PyDataset or a "
+            "function of the first step, and to budget.Run a loader that stores its place. If "
             "each job reads the data in a new random order, data_resume=restart will do too."
         )
     _begin_afresh(job, f"since {why}")

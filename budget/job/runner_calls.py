@@ -68,7 +68,7 @@ class RunnerCalls:
         with self.busy(
             "compile" if cutoff is None else "eval",
             routine=cutoff is not None,
-            cutoff=cutoff if count > 1 else None,
+            cutoff=cutoff if count > 1 or self.has("time_evaluation") else None,
             waits_for_input=None if cutoff is None else self._waits_for_input,
         ) as call:
             began = self._clock.now()
@@ -77,6 +77,10 @@ class RunnerCalls:
             loop = in_plain_numbers("evaluate", answer)
             call.compiled = loop.compiled
             return loop, self._clock.now() - began
+
+    def time_evaluation(self, secs: float) -> tuple[Loop, float]:
+        loop, whole_secs = self.call("eval", self.runner.time_evaluation, secs)
+        return in_plain_numbers("time_evaluation", loop), whole_secs
 
     def _waits_for_input(self) -> bool:
         self.runner.interrupt()
@@ -93,6 +97,10 @@ class RunnerCalls:
 
     def save(self, folder: str) -> None:
         self.call("checkpoint", self.runner.save, folder)
+
+    def rehearse_save(self, folder: str) -> None:
+        method = self.runner.rehearse_save if self.has("rehearse_save") else self.runner.save
+        self.call("checkpoint", method, folder)
 
     def export(self, folder: str) -> None:
         self.call("checkpoint", self.runner.export, folder)

@@ -12,6 +12,7 @@ from budget.control.agreement import LEAST, MOST
 from budget.errors import UsageError
 from budget.job import restore
 from budget.job.parts import Parts
+from budget.job.state import FOLLOWS_THE_CLOCK
 from budget.log import logger
 from budget.options.values import OFF
 from budget.stops import Stop
@@ -32,17 +33,22 @@ _NO_SEEK = (
 )
 
 
+def take_up(job: Parts, history: History) -> Stop | None:
+    """Restores the weights, unless a signal has come. It returns that signal."""
+    # A run that is over needs no time, and only its restore can tell.
+    if (stop := _stop(job, may_be_over=job.state.is_resumed)) and stop.is_signal:
+        return stop
+    _fetch_programs(job)
+    restore.restore_weights(job, history)
+    return None
+
+
 def get_ready(job: Parts, history: History) -> Stop | None:
-    """Restores and rehearses. Returns a stop if there is nothing to launch.
+    """Moves the data, and rehearses. Returns a stop if there is nothing to launch.
 
     It leaves `model_dir` as it was, so a job that is refused harms nothing.
     """
     state = job.state
-    # A run that is over needs no time, and only its restore can tell.
-    if (stop := _stop(job, may_be_over=state.is_resumed)) and stop.is_signal:
-        return stop
-    _fetch_programs(job)
-    restore.restore_weights(job, history)
     if not state.end and (stop := _stop(job) or restore.restore_data(job)):
         if stop.is_signal:
             return stop
@@ -188,7 +194,8 @@ def launch(job: Parts, history: History) -> None:
 
 
 def _compile(job: Parts) -> None:
-    logger.info("Compiling.")
+    if job.calls.has("prepare"):
+        logger.info("Compiling.")
     began = job.clock.now()
     job.calls.call("compile", job.runner.prepare, job.engine)
     job.planner.compile_secs = job.clock.now() - began
@@ -206,8 +213,7 @@ def _check_ends(job: Parts) -> None:
                 "A BudgetSchedule or a stage's share needs a time limit: "
                 "give time_budget, total_time_budget or deadline."
             )
-        reason = "The run follows its time budget, by design, so it depends on timing."
-        state.deviated(reason, warn=False)
+        state.deviated(FOLLOWS_THE_CLOCK, warn=False)
     if job.inbox.stop() is None:
         job.deadline.harden_total()
     if not (has_limit or job.agenda.has_an_end):

@@ -23,6 +23,7 @@ from budget.timing.ledger import Ledger
 
 # The closing evaluation comes after the checkpoint, and may change these. The summary keeps them.
 FOUND_AT_THE_CLOSE = ("checksums", "validation_changes", "loss_changes", "scored_as_saved")
+FOLLOWS_THE_CLOCK = "The run follows its time budget, by design, so it depends on timing."
 # Ends that no limit will find again in a later job, so a checkpoint must remember them.
 _PASSING_ENDS = (Stop.TRIGGER, Stop.REQUESTED)
 
@@ -41,6 +42,7 @@ class Position:
         validation_changes, loss_changes: How often each has changed. See `era_of`.
         stage: The index of the stage that is open, or that is the next to begin.
         in_stage, in_epoch: Whether hooks have seen it begin. A resume does not tell them again.
+        pending_steps: See `Runner.pending_steps`.
         has_acted: Whether all that the last loop made due has been seen to.
         evaluation_due: Whether a scheduled evaluation is to come before the next step.
         evaluated_step: The step of the last scheduled evaluation.
@@ -87,6 +89,7 @@ class Position:
     exact: bool | None = dataclasses.field(default=None, compare=False)
     changes: Sequence[str] = dataclasses.field(default=(), compare=False)
     validation_steps: int | None = dataclasses.field(default=None, compare=False)
+    pending_steps: int = dataclasses.field(default=0, compare=False)
     secs: float = dataclasses.field(default=0.0, compare=False)
     step_secs: float | None = dataclasses.field(default=None, compare=False)
 
@@ -242,6 +245,16 @@ class RunState:
     def restored(self, *, is_paced: bool) -> None:
         self.is_paced = is_paced
 
+    def restored_elsewhere(self, step: int) -> None:
+        """A trainer has restored itself, so it alone knows whether this is still the same run."""
+        now = self.position
+        self._move(step=step, exact=now.exact and (None if step else True), has_acted=True)
+        self._first = self.position
+
+    def paced(self) -> None:
+        self.is_paced = True
+        self.deviated(FOLLOWS_THE_CLOCK, warn=False)
+
     def launched(self, secs: float, time_left: float, reserve_secs: float) -> None:
         self._move(secs=secs)
         self.horizon.begin(secs, time_left, reserve_secs)
@@ -317,15 +330,18 @@ class RunState:
                 f"{new}. The epochs done still count."
             )
 
+    def epochs_counted(self, origin: tuple[int, int], length: int | None) -> None:
+        self._move(origin_step=origin[0], origin_epoch=origin[1], steps_per_epoch=length)
+
     def data_restarted(self) -> None:
         self._move(data_start_step=self.position.step)
         if self.position.steps_per_epoch is None:  # This pass will show how long an epoch is.
             self._move(origin_step=self.position.step)
 
     def trained(
-        self, loop: Loop, *, loss: float | None, secs: float, step_secs: float | None
+        self, loop: Loop, *, loss: float | None, secs: float, step_secs: float | None, pending: int
     ) -> None:
-        """`loss` and `secs` are those that all workers go by."""
+        """The figures beside `loop` are those that all workers go by."""
         before, waited = self.position, self.position.input_wait_secs
         if loop.input_wait_secs is not None and not loop.compiled:
             waited = (waited or 0.0) + loop.input_wait_secs
@@ -333,6 +349,7 @@ class RunState:
             step=before.step + loop.steps,
             secs=secs,
             step_secs=step_secs,
+            pending_steps=pending,
             input_wait_secs=waited,
             has_acted=not loop.steps,
             loss=loss if loop.steps else before.loss,
@@ -352,6 +369,9 @@ class RunState:
 
     def evaluated(self, metrics: Mapping[str, float]) -> None:
         self._move(val_metrics=metrics)
+
+    def evaluated_elsewhere(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._move(val_metrics=metrics, evaluated_step=step)
 
     def scored(self, score: float | None) -> None:
         """By the scheduled evaluation that was due."""

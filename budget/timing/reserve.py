@@ -53,6 +53,7 @@ class Reserve:
     Attributes:
         holds_evaluation: False once the closing evaluation is known not to fit.
         evaluates_twice: Whether closing may evaluate the last weights, and then others.
+        later_saves: How many a trainer may make by itself as it stops.
         has_save_in_flight: Whether closing would first have to wait for a save.
         of_peers: The largest reserve of any worker. All close together, so all need it.
     """
@@ -60,6 +61,7 @@ class Reserve:
     def __init__(self, fixed_secs: float = 0.0) -> None:
         self.holds_evaluation = True
         self.evaluates_twice = self.has_save_in_flight = False
+        self.later_saves = 0
         self.of_peers = 0.0
         self._fixed_secs = fixed_secs
         self._timings: dict[Work, list[_Timing]] = {work: [] for work in Work}
@@ -108,8 +110,12 @@ class Reserve:
 
     def revise(self, work: Work, secs: float) -> None:
         """Puts one figure in place of all timings."""
-        self._timings[work] = []
+        self.forget(work)
         self.note(work, secs)
+
+    def forget(self, work: Work) -> None:
+        """Its next timing is of other work, and so is neither a freeze nor scatter."""
+        self._timings[work] = []
 
     def note_slowdown(self, factor: float) -> None:
         """Says how much slower than at their best the steps are."""
@@ -120,7 +126,7 @@ class Reserve:
                 self._weigh(work)
 
     def note_hook_secs(self, secs: float) -> None:
-        """Records the hooks' time around one loop. What has come twice may follow the last loop."""
+        """Records a loop's pause and hooks. What has come twice may come with the last loop."""
         self._longest_hook_secs = sorted([*self._longest_hook_secs, secs])[1:]
 
     def expected(self, work: Work) -> float:
@@ -139,6 +145,7 @@ class Reserve:
     def secs(self, time_limit: float, *, save: bool = True, evaluate: bool = True) -> float:
         """This worker's reserve, if the last hooks, the export and the work named are to come."""
         works = [Work.BEST, Work.LAST_HOOKS, Work.EXPORT, Work.LOGS]
+        works += [Work.SAVE] * self.later_saves
         works += [Work.SAVE, Work.HOOK_STATE] if save else []
         works += [Work.SAVE] if save and self.has_save_in_flight else []
         if evaluate and self.holds_evaluation:
