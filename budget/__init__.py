@@ -1,9 +1,13 @@
-"""Decides how long each loop is, what is due, and when to stop. It needs no TensorFlow."""
+"""Decides how long each loop is, what is due, and when to stop. It needs no framework."""
+
+import importlib
+from types import ModuleType
 
 from budget.engine import Engine
 from budget.errors import DamagedCheckpointError, DivergedError, Stopped, UsageError
 from budget.hooks import Hook
 from budget.progress import Progress
+from budget.run import Run
 from budget.runner import Loop, Runner
 from budget.stages import Stage
 from budget.table import StreamTableFormatter
@@ -39,6 +43,7 @@ __all__ = [
     "MinLoss",
     "Or",
     "Progress",
+    "Run",
     "Runner",
     "SeveralIteration",
     "Stage",
@@ -47,3 +52,10 @@ __all__ = [
     "Trigger",
     "UsageError",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These import their trainers, and so wait until they are asked for."""
+    if name in ("lightning", "transformers"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The runner behind `budget.Run`: all of a user's own loop but its steps."""

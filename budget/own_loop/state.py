@@ -1,0 +1,192 @@
+"""The user's dictionary, on its way into a checkpoint and back."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from budget.errors import UsageError, shown
+from budget.frameworks import loaded
+from budget.frameworks.cluster import Cluster
+from budget.own_loop import tensor_file, tree
+from budget.own_loop.rates import Rates
+from budget.own_loop.stale import StaleCheck
+from budget.own_loop.tensor_file import Reader
+from budget.own_loop.tree import Flat, Leaf, Path
+
+Write = Callable[[str], None]
+
+_STATE = "state.safetensors"
+_OF_A_WORKER = "state-{}.safetensors"
+_GRADIENTS = ".gradients"
+# What differs from the chief's state travels to it through memory.
+_MOST_OWN_BYTES = 256 << 20
+
+
+class State:
+    """
+    Attributes:
+        entries: The user's own dictionary.
+    """
+
+    def __init__(self, entries: dict[str, Any]) -> None:
+        if not (isinstance(entries, dict) and all(isinstance(name, str) for name in entries)):
+            raise UsageError(
+                "state: expected a dictionary with names as its keys, such as "
+                f"{{'model': model, 'optimizer': optimizer}}, got {shown(entries)}."
+            )
+        self.entries = entries
+        self.caveats: list[str] = []
+        flat = self.flat()
+        self.rates = Rates(flat)
+        self._names = list(entries)
+        self._first = {
+            name: (x.about["dtype"], x.about["shape"]) for name, x in flat.leaves.items()
+        }
+        # A best loss so far, or an attention mask.
+        self._never_finite = {name for name, one in flat.leaves.items() if not _is_finite(one)}
+        self._note_the_start(flat)
+        self.stale = StaleCheck(flat)
+
+    def flat(self) -> Flat:
+        return Flat(dict(self.entries))
+
+    def is_finite(self) -> bool:
+        """What a list has gained since the start is no weight."""
+        flat = self.flat()
+        names = (name for name in flat.leaves if name in self._first or name not in flat.ids)
+        return all(_is_finite(flat.leaves[x]) for x in names if x not in self._never_finite)
+
+    def writer(self, gradients: Mapping[Any, Any], cluster: Cluster, *, copies: bool) -> Write:
+        """All workers call this together. Unless it `copies`, they must call the result too."""
+        flat = Flat({**self.entries, _GRADIENTS: gradients})
+        notes = {"nodes": json.dumps(flat.nodes), "rates": json.dumps(self.rates.get_state(flat))}
+        notes["late"] = json.dumps([name for name in self.entries if name not in self._names])
+        notes["in_place"] = json.dumps(
+            [x for x, one in flat.ids.items() if one == self._ids.get(x)]
+        )
+        forms = {name: (x.about["dtype"], x.about["shape"]) for name, x in flat.leaves.items()}
+        notes["reshaped"] = json.dumps([x for x, one in self._first.items() if one != forms.get(x)])
+        shards = flat.shards
+        whole = {name: one for name, one in flat.leaves.items() if name not in shards}
+        of_others = self._differences(whole, notes, cluster)
+        tensors = {name: one.tensor for name, one in whole.items()}
+        if copies and cluster.index:
+            tree.give_parts(whole.values())
+        elif copies:
+            tensors = {name: _copied(one) for name, one in tensors.items()}
+
+        def write(folder: str) -> None:
+            if cluster.index:
+                tree.give_parts(whole.values())
+            else:
+                with open(os.path.join(folder, _STATE), "wb") as file:
+                    tensor_file.write(file, tensors, notes)
+            for index, content in of_others.items():
+                with open(os.path.join(folder, _OF_A_WORKER.format(index)), "wb") as file:
+                    file.write(content)
+            if shards:
+                from budget.frameworks import torch_shards
+
+                torch_shards.write(folder, shards, cluster)
+
+        return write
+
+    def restore(self, folder: str, worker: int) -> dict[Any, Any]:
+        """Returns the gradients that were saved with it."""
+        if not os.path.exists(path := os.path.join(folder, _STATE)):
+            raise UsageError(
+                "The run in this model_dir was not made by budget.Run, so it cannot be resumed "
+                "here. Nothing was changed. Choose a new model_dir."
+            )
+        own = of_all = Reader(path)
+        if os.path.exists(path := os.path.join(folder, _OF_A_WORKER.format(worker))):
+            own = Reader(path)
+        nodes, flat = json.loads(own.notes["nodes"]), self.flat()
+        stored = dict(zip(nodes["keys"]["parts"], nodes["parts"], strict=True))
+        of_gradients = stored.pop(_GRADIENTS)
+        late = dict.fromkeys(json.loads(own.notes["late"]))  # They were added inside the block.
+        tree.require_keys((), stored, late | self.entries)
+        shards = _read_shards(folder, nodes, flat)
+        modules = list(flat.of_torch("module"))
+        in_modules = {name for name, x in flat.leaves.items() if _is_under(x.path, modules)}
+
+        def array(node: Mapping[str, Any], like: Any) -> Any:
+            # A module copies for itself, and the device need not hold its weights twice.
+            name, framework = node["name"], loaded.named(node["of"])
+            like = None if name in in_modules else like
+            if name in shards:
+                return shards[name]
+            if like is not None and framework.name == "torch" and framework.is_shared(like):
+                raise tree.misfit(flat.leaves[name].path, "not sharded", like)
+            return framework.from_raw((own if name in own.spans else of_all).raw(name), node, like)
+
+        rates = json.loads(own.notes["rates"])
+        names = (set(json.loads(own.notes[kind])) for kind in ("in_place", "reshaped"))
+        builder = tree.Builder(array, self.rates.changed(rates, flat), *names)
+        self.stale.note_the_new(flat)
+        for name, node in stored.items():
+            self.entries[name] = builder.build(node, self.entries.get(name), (name,))
+        self.rates.follow_the_peak(rates, flat)
+        self._note_the_start(flat := self.flat())
+        self.stale.note_the_restored(flat)
+        return tree.Builder(array).build(of_gradients, strict=False)
+
+    def _note_the_start(self, flat: Flat) -> None:
+        """An id may pass to another object, but only once the user holds the first no more."""
+        self._ids = flat.ids
+
+    def _differences(
+        self, leaves: Mapping[str, Leaf], notes: Mapping[str, str], cluster: Cluster
+    ) -> dict[int, bytes]:
+        """For the chief: a file of each worker's state, with only the arrays that are its own."""
+        if cluster.size == 1:
+            return {}
+        sums = {name: tree.checksum(x.array) for name, x in leaves.items() if not x.is_shared}
+        of_the_chief = json.loads(
+            cluster.gather(json.dumps({} if cluster.index else sums).encode())[0]
+        )
+        own = {name: leaves[name].tensor for name in sums if sums[name] != of_the_chief.get(name)}
+        file = io.BytesIO()
+        if (
+            cluster.index
+            and sum(one.size for one in own.values()) * cluster.size <= _MOST_OWN_BYTES
+        ):
+            tensor_file.write(file, own, notes)
+        found = dict(list(enumerate(cluster.gather(file.getvalue())))[1:])
+        if not all(found.values()):
+            self.caveats.append(
+                "The workers' states differ from the chief's by over "
+                f"{_MOST_OWN_BYTES >> 20} MiB, so only the chief's is saved."
+            )
+        return {} if cluster.index else {index: one for index, one in found.items() if one}
+
+
+def _is_finite(leaf: Leaf) -> bool:
+    return leaf.framework.is_finite(leaf.array)
+
+
+def _is_under(path: Path, parents: list[Path]) -> bool:
+    return any(path[: len(parent)] == parent for parent in parents)
+
+
+def _copied(tensor: tensor_file.Tensor) -> tensor_file.Tensor:
+    raw = tensor.raw().copy()
+    return tensor._replace(raw=lambda: raw)
+
+
+def _read_shards(folder: str, nodes: Any, flat: Flat) -> dict[str, Any]:
+    def sharded(node: Any) -> list[Any]:
+        if not isinstance(node, dict):
+            return []
+        below = [*node.get("parts", ()), node.get("state")]
+        return [node] if "placements" in node else [one for x in below for one in sharded(x)]
+
+    if not (stored := {node["name"]: node for node in sharded(nodes)}):
+        return {}
+    from budget.frameworks import torch_shards
+
+    return torch_shards.read(folder, stored, flat.shards.values())
