@@ -20,7 +20,7 @@ EXAMPLES = ROOT / "examples"
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if "```python" in PAGES[page] and page.name != "jax.md"],
+    [page for page in PAGES if "```python\n" in PAGES[page] and page.name != "jax.md"],
     ids=lambda page: page.name,
 )
 def test_the_code_on_a_page_runs_and_leaves_a_finished_run(page, clock):
