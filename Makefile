@@ -3,11 +3,12 @@ PYTHON ?= python3
 PYTHON_312 ?= PYENV_VERSION=3.12 python3.12
 PIP = -m pip install --quiet --disable-pip-version-check
 JAX ?= jax
+TORCH ?= torch==2.13.0
 CODE = budget tpu tests examples benchmarks setup.py
 # The tests that matter most on the TensorFlow of TPU VMs.
 CORE_TESTS = tests/contract tests/tpu/test_cloud.py tests/tpu/backends/tensorflow/test_tpu_program.py
 
-.PHONY: demo test test-slow test-systems test-jax test-jax-newest test-accelerator test-tf220 test-tf220-core test-trackers lint wheel-check bench finetune
+.PHONY: demo test test-slow test-systems test-jax test-jax-newest test-torch test-accelerator test-tf220 test-tf220-core test-trackers lint wheel-check bench bench-torch finetune
 
 demo: .venv/.base
 	.venv/bin/python -m tpu.train --flagfile=configs/digits.cfg
@@ -31,6 +32,9 @@ test-jax: .venv-jax/.dev .venv/.dev
 
 test-jax-newest: .venv-jax-newest/.dev
 	KERAS_BACKEND=jax .venv-jax-newest/bin/python -m pytest -n 2 --dist worksteal $(or $(TESTS),tests/on_jax tests/contract)
+
+test-torch: .venv-torch/.dev
+	.venv-torch/bin/python -m pytest -n 2 --dist worksteal $(or $(TESTS),tests/on_torch)
 
 # Give the machine's own JAX, as in: make test-accelerator JAX='jax[cuda12]'
 test-accelerator: .venv-jax/.dev
@@ -58,6 +62,9 @@ wheel-check:
 bench: .venv-bench/.bench
 	.venv-bench/bin/python -m benchmarks.speed $(ARGS)
 
+bench-torch: .venv-torch/.dev
+	for part in speed on_time kills; do .venv-torch/bin/python -m benchmarks.own_loop.$$part || exit; done
+
 finetune: .venv-finetune/.hub
 	.venv-finetune/bin/python examples/finetune.py --flagfile=configs/finetune.cfg $(ARGS)
 
@@ -81,6 +88,12 @@ finetune: .venv-finetune/.hub
 	$(if $(findstring newest,$@),$(PYTHON_312),$(PYTHON)) -m venv $(@D)
 	$(@D)/bin/python $(PIP) -e '.[jax]' flax grain optax pandas pytest pytest-xdist
 	$(@D)/bin/python -m pip uninstall --quiet --yes tensorflow
+	touch $@
+
+# The light distribution, with no Keras and no TensorFlow.
+.venv-torch/.dev: packaging/core/pyproject.toml
+	$(PYTHON) -m venv .venv-torch
+	.venv-torch/bin/python $(PIP) -e 'packaging/core[torch]' '$(TORCH)' lightning 'transformers[torch]' torchdata pytest pytest-xdist
 	touch $@
 
 .venv-trackers/.dev: setup.py

@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 import signal
 from pathlib import Path
@@ -14,6 +15,7 @@ if os.access("/dev/shm", os.W_OK):  # On a disk, most of a simulated job goes to
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # A process has one Keras back end, so the tests on JAX run apart: see `make test-jax`.
 collect_ignore = [] if os.environ.get("KERAS_BACKEND") == "jax" else ["on_jax"]
+collect_ignore += [] if importlib.util.find_spec("lightning") else ["on_torch"]  # `make test-torch`
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under `nohup`, jobs would rightly ignore it.
 os.environ["no_proxy"] = "*"  # A proxy on this machine would get past the guard.
 

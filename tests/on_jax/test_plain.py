@@ -84,12 +84,6 @@ def test_a_metric_may_be_added_in_the_middle_of_an_epoch():
     assert column("run/loops.csv", "loss", float)[-1] == 2
 
 
-@pytest.fixture
-def nnx():
-    """Flax uses private parts of JAX, so for a while after each new JAX it cannot be imported."""
-    return pytest.importorskip("flax.nnx", exc_type=ImportError)
-
-
 def test_tied_flax_variables_are_refused(nnx):
     layer = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
     with pytest.raises(budget.UsageError, match="0/bias and layers/1/bias are one variable"):

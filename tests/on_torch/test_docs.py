@@ -1,0 +1,48 @@
+"""The manual's PyTorch code and the examples run."""
+
+import functools
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+
+import budget
+from tests.processes import ROOT
+from tests.simulation import summary
+
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+FENCE = "```python torch\n"
+
+
+@pytest.mark.parametrize("page", sorted(name for name in PAGES if FENCE in PAGES[name]))
+def test_the_code_on_a_page_leaves_a_finished_run_and_can_be_run_again(page):
+    code = "\n".join(re.findall(f"{FENCE}(.*?)```", PAGES[page], re.DOTALL))
+    for _ in range(2):
+        exec(compile(code, page, "exec"), {})
+        (folder,) = Path("runs").iterdir()
+        assert (summary(folder)["finished"], len(summary(folder)["jobs"])) == (True, 1)
+
+
+def run_example(monkeypatch, name, *arguments):
+    monkeypatch.setattr(sys, "argv", [name, "run", "1h", *arguments])
+    return runpy.run_path(str(ROOT / "examples" / name))
+
+
+def test_the_loop_example_learns(monkeypatch):
+    monkeypatch.setattr(budget, "Run", functools.partial(budget.Run, max_epochs=10))
+    assert run_example(monkeypatch, "torch_loop.py")["run"].result.metrics["val_accuracy"] > 0.9
+
+
+def test_the_fine_tune_example_on_a_tiny_encoder(monkeypatch):
+    words = {word: index for index, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "="])}
+    transformers.BertTokenizer(vocab=words).save_pretrained("tiny")
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
+    config = transformers.BertConfig(vocab_size=9, num_hidden_layers=1, **sizes)
+    transformers.BertModel(config).save_pretrained("tiny")
+    short = functools.partial(transformers.TrainingArguments, max_steps=3)
+    monkeypatch.setattr(sys.modules["transformers"], "TrainingArguments", short)
+    result = run_example(monkeypatch, "transformers_finetune.py", "tiny")["limit"].result
+    assert (result.step, list(result.metrics)) == (3, ["val_loss", "val_accuracy"])
