@@ -28,6 +28,8 @@ _CALL_SECS = 0.5
 # A rehearsal runs batches for this long. It may count a set of unknown length for longer.
 _REHEARSAL_SECS = 0.3
 _COUNTING_SHARE = 1 / 3
+# To time an evaluation again may take this share of it: half of what the reserve adds for caution.
+_CHECKING_SHARE = 1 / 8
 # If this many calls in a row compile, then that is what an evaluation costs.
 _MOST_COMPILES = 3
 
@@ -57,6 +59,7 @@ class Evaluator:
         self._estimator = IterationCountEstimator()
         self._is_extrapolated = False  # From a few batches, which are slower than later ones.
         self._dearest_secs = 0.0  # Of one pass's compiles.
+        self._trial_secs = math.inf  # Of the rehearsal, where that is one call.
         self._checked_stage: int | None = None
 
     def evaluate(self, hooks: Sequence[Hook], *, is_scheduled: bool) -> dict[str, float] | None:
@@ -149,8 +152,9 @@ class Evaluator:
         return first
 
     def _time_at_once(self) -> Loop:
-        job = self._job
+        job, began = self._job, self._job.clock.now()
         tried, secs = job.calls.time_evaluation(self._rehearsal_secs)
+        self._trial_secs = job.clock.now() - began
         _require_a_batch(tried)
         if tried.exhausted:
             job.runner.validation_steps = tried.steps
@@ -170,11 +174,11 @@ class Evaluator:
         """Checks the guess that an evaluation has slowed down with the steps, if there is one."""
         job, reserve, batches = self._job, self._job.reserve, self._job.runner.validation_steps
         is_guessed = batches and reserve.holds_evaluation and reserve.is_guessed(Work.EVAL)
-        is_one_call = job.calls.has("time_evaluation")
-        is_guessed = is_guessed and not (is_one_call and batches == 1)  # It has no part to try.
-        if not job.workers.any("whether to time an evaluation again", is_guessed):
+        if not job.workers.any("whether an evaluation's time is guessed", is_guessed):
             return False
-        if is_one_call:
+        if not job.workers.all("whether to time an evaluation again", self._is_cheap_to_time):
+            return False
+        if job.calls.has("time_evaluation"):
             reserve.revise(Work.EVAL, job.calls.time_evaluation(_REHEARSAL_SECS)[1])
             return True
         self._estimator = IterationCountEstimator()
@@ -183,6 +187,15 @@ class Evaluator:
         secs = batch_secs * batches if batch_secs and batches else self.expected_secs
         reserve.revise(Work.EVAL, secs)
         return True
+
+    @property
+    def _is_cheap_to_time(self) -> bool:
+        """Whether the evaluation would still fit afterwards, if the guess proved right."""
+        job = self._job
+        if (job.runner.validation_steps or 1) * _CHECKING_SHARE < 1:
+            return False
+        most_secs = _REHEARSAL_SECS + _CHECKING_SHARE * job.reserve.last(Work.EVAL)
+        return not job.calls.has("time_evaluation") or self._trial_secs <= most_secs
 
     def expect_a_compile(self) -> None:
         """A new stage traces its steps anew."""

@@ -92,6 +92,24 @@ def test_steps_that_slow_down_alone_do_not_take_the_budget_with_them():
     assert 86 < clock.now() < 90
 
 
+@pytest.mark.parametrize(
+    ("opening", "each", "batches"), [(0, 1, 4), (0, 0.4, 10), (3, 0.01, 100), (0, 0.04, 100)]
+)
+def test_a_machine_that_slows_down_keeps_the_time_for_its_evaluation(opening, each, batches):
+    def spend(secs):
+        clock.advance(secs * (1.6 if clock.now() > 30 else 1))
+
+    def evaluate(handed):
+        spend(opening)
+        return {"batches": len([spend(each) for _ in handed])}
+
+    clock = budget.ManualClock()
+    options = {"validation": range(batches), "evaluate": evaluate, "time_budget": 60}
+    run = drive(body=lambda run, _: spend(0.1), step_secs=0, clock=clock, **options)
+    assert run.result.metrics == {"val_batches": batches}
+    assert 57 < clock.now() < 60
+
+
 def test_time_is_kept_for_a_pass_that_is_slow_to_open():
     class Slow(list):
         def __iter__(self):

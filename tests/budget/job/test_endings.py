@@ -254,6 +254,27 @@ def test_a_hook_that_waits_for_a_score_gets_evaluations_or_a_refusal():
         simulate(hooks=[hook], epoch=10, max_steps=23, model_dir="other")
 
 
+@pytest.mark.parametrize("batches", [1, 2, 3, 20])
+def test_a_machine_that_slows_down_keeps_the_time_for_a_few_large_batches(batches):
+    class Slowing(Device):
+        def __init__(self, clock, **options):
+            super().__init__(clock, **options)
+            self.validation_steps = batches
+
+        def evaluate(self, first, count):
+            done = min(count, batches - first)
+            self.clock.advance(done * 6 / batches * slowdown(self.step))
+            return budget.Loop(done, {"loss": 0.5}, exhausted=first + done == batches)
+
+    def slowdown(step):
+        return 1 if step < 2000 else 1.6
+
+    options = {"device": Slowing, "eval_secs": 6, "time_budget": 100}
+    run = simulate(step_secs=lambda step: 0.01 * slowdown(step), **options)
+    assert column("run/evals.csv", "step") == [run.result.step]
+    assert 96 < run.clock.now() < 100
+
+
 def test_a_request_for_a_checkpoint_outlasts_a_new_plan():
     """The slow steps make the job expect a slow evaluation. It times one, and trains on."""
 
