@@ -17,7 +17,7 @@ from budget.store.files import Location
 from budget.store.folder import new_folder
 from budget.store.summary import SUMMARY, Result
 from budget.timing.clock import Clock
-from budget.timing.trial import Trial, price
+from budget.timing.trial import Pricer, Trial
 from budget.trainers import Driver, TrainerRunner, numbers_in, replaced
 
 try:
@@ -163,7 +163,7 @@ class TimeBudget(Callback):
 class _Lightning(TrainerRunner):
     def __init__(self, trainer: Any, model_dir: str, clock: Clock) -> None:
         super().__init__(trainer.lightning_module)
-        self.trainer, self._clock = trainer, clock
+        self.trainer, self._pricer = trainer, Pricer(clock)
         self.scores: dict[str, float] = {}
         self.trial: Trial | None = None
         self._loop = trainer.fit_loop.epoch_loop.val_loop
@@ -264,7 +264,7 @@ class _Lightning(TrainerRunner):
         ):
             secs, least = math.inf, None
         length = sum(trainer.num_val_batches)
-        trial, whole_secs = price(self._check_sanity, length, secs, self._clock, least)
+        trial, whole_secs = self._pricer.price(self._check_sanity, length, secs, least)
         return Loop(trial.batches, exhausted=not trial.is_cut), whole_secs
 
     def _check_sanity(self, trial: Trial) -> None:

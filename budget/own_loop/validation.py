@@ -16,7 +16,7 @@ from budget.own_loop.batches import length_of
 from budget.own_loop.means import Means
 from budget.runner import Checksum, Loop
 from budget.timing.clock import Clock
-from budget.timing.trial import Trial, price
+from budget.timing.trial import Pricer, Trial
 
 _CHANGED = "The validation data has changed, so earlier scores are not compared with new ones."
 
@@ -59,7 +59,8 @@ class Validation:
     ) -> None:
         _check(evaluate, data)
         self.length = 1 if data is None else length_of(data)
-        self._evaluate, self._data, self._aside, self._clock = evaluate, data, aside, clock
+        self._evaluate, self._data, self._aside = evaluate, data, aside
+        self._pricer = Pricer(clock)
         self._sum: int | None = None
         self._repeats = True
 
@@ -94,7 +95,7 @@ class Validation:
             metrics.update(self._call(functools.partial(self._read_for, trial, wait)))
 
         least = cluster.least if cluster.size > 1 else None
-        trial, whole_secs = price(attempt, self.length, secs, self._clock, least)
+        trial, whole_secs = self._pricer.price(attempt, self.length, secs, least)
         return Loop(max(1, trial.batches), metrics, exhausted=not trial.is_cut), whole_secs
 
     def settings(self) -> dict[str, Checksum]:

@@ -81,37 +81,47 @@ class Trial:
         return secs + max(0, length - self.batches) * (self.batch_secs + growth)
 
 
-def price(
-    attempt: Callable[[Trial], object],
-    length: float | None,
-    secs: float,
-    clock: Clock,
-    least: Callable[[Sequence[float]], Sequence[float]] | None,
-) -> tuple[Trial, float]:
-    """Returns the last trial, and what a whole evaluation will take.
+class Pricer:
+    """Tries one evaluation, as often as it is asked to."""
 
-    Args:
-        attempt: Evaluates as far as a trial allows.
-        least: How workers agree, if there are several. Each batch may involve them all, and they
-            cannot agree in between, so they go by a number of batches and not by their clocks.
-    """
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._was_sure = False  # Then a slower machine is no reason for doubt, or a second trial.
 
-    def tried(trial: Trial) -> Trial:
-        try:
-            attempt(trial)
-        except Exception as error:
-            if isinstance(error, UsageError) or not trial.is_cut:
-                raise
-            return tried(Trial(clock))  # It may compare its predictions with all the labels.
-        trial.end()
-        return trial
+    def price(
+        self,
+        attempt: Callable[[Trial], object],
+        length: float | None,
+        secs: float,
+        least: Callable[[Sequence[float]], Sequence[float]] | None,
+    ) -> tuple[Trial, float]:
+        """Returns the last trial, and what a whole evaluation will take.
 
-    first = tried(Trial(clock, _FEWEST_BATCHES) if least else Trial(clock, secs=secs))
-    fit = secs / first.batch_secs if first.batch_secs else math.inf
-    most, is_sure = max(2 * first.batches, fit), not (first.is_in_doubt or (least and first.is_cut))
-    if least:
-        most, is_sure = least([most, is_sure])  # type: ignore[assignment]
-    if is_sure:
-        return first, first.whole_secs(length, None)
-    second = tried(Trial(clock, most))
-    return second, second.whole_secs(length, first)
+        Args:
+            attempt: Evaluates as far as a trial allows.
+            least: How workers agree, if there are several. Each batch may involve them all, and
+                they cannot agree in between, so they go by a number of batches, not their clocks.
+        """
+        clock = self._clock
+
+        def tried(trial: Trial) -> Trial:
+            try:
+                attempt(trial)
+            except Exception as error:
+                if isinstance(error, UsageError) or not trial.is_cut:
+                    raise
+                return tried(Trial(clock))  # It may compare its predictions with all the labels.
+            trial.end()
+            return trial
+
+        first = tried(Trial(clock, _FEWEST_BATCHES) if least else Trial(clock, secs=secs))
+        fit = secs / first.batch_secs if first.batch_secs else math.inf
+        most = max(2 * first.batches, fit)
+        is_sure = self._was_sure or not (first.is_in_doubt or (least and first.is_cut))
+        if least:
+            most, is_sure = least([most, is_sure])  # type: ignore[assignment]
+        if is_sure:
+            self._was_sure = True
+            return first, first.whole_secs(length, None)
+        second = tried(Trial(clock, most))
+        return second, second.whole_secs(length, first)

@@ -110,6 +110,21 @@ def test_a_machine_that_slows_down_keeps_the_time_for_its_evaluation(opening, ea
     assert 57 < clock.now() < 60
 
 
+def test_an_opening_that_slows_down_with_the_machine_is_not_taken_for_a_compile():
+    def spend(secs):
+        clock.advance(secs * (2.5 if clock.now() > 20 else 1))
+
+    def evaluate(handed):
+        spend(0.3)
+        return {"batches": len([spend(0.125) for _ in handed])}
+
+    clock = budget.ManualClock()
+    options = {"validation": range(40), "evaluate": evaluate, "time_budget": 70}
+    run = drive(body=lambda run, _: spend(0.1), step_secs=0, clock=clock, **options)
+    assert run.result.metrics == {"val_batches": 40}
+    assert 66 < clock.now() < 70
+
+
 def test_time_is_kept_for_a_pass_that_is_slow_to_open():
     class Slow(list):
         def __iter__(self):
