@@ -92,37 +92,37 @@ def test_steps_that_slow_down_alone_do_not_take_the_budget_with_them():
     assert 86 < clock.now() < 90
 
 
-@pytest.mark.parametrize(
-    ("opening", "each", "batches"), [(0, 1, 4), (0, 0.4, 10), (3, 0.01, 100), (0, 0.04, 100)]
-)
-def test_a_machine_that_slows_down_keeps_the_time_for_its_evaluation(opening, each, batches):
+def drive_on_a_slowing_machine(opening, each, batches, *, factor, after, time_budget):
+    """Returns the closing metrics, and when the job ended."""
+
     def spend(secs):
-        clock.advance(secs * (1.6 if clock.now() > 30 else 1))
+        clock.advance(secs * (factor if clock.now() > after else 1))
 
     def evaluate(handed):
         spend(opening)
         return {"batches": len([spend(each) for _ in handed])}
 
     clock = budget.ManualClock()
-    options = {"validation": range(batches), "evaluate": evaluate, "time_budget": 60}
+    options = {"validation": range(batches), "evaluate": evaluate, "time_budget": time_budget}
     run = drive(body=lambda run, _: spend(0.1), step_secs=0, clock=clock, **options)
-    assert run.result.metrics == {"val_batches": batches}
-    assert 57 < clock.now() < 60
+    return run.result.metrics, clock.now()
+
+
+@pytest.mark.parametrize(
+    ("opening", "each", "batches"), [(0, 1, 4), (0, 0.4, 10), (3, 0.01, 100), (0, 0.04, 100)]
+)
+def test_a_machine_that_slows_down_keeps_the_time_for_its_evaluation(opening, each, batches):
+    metrics, end = drive_on_a_slowing_machine(
+        opening, each, batches, factor=1.6, after=30, time_budget=60
+    )
+    assert metrics == {"val_batches": batches}
+    assert 57 < end < 60
 
 
 def test_an_opening_that_slows_down_with_the_machine_is_not_taken_for_a_compile():
-    def spend(secs):
-        clock.advance(secs * (2.5 if clock.now() > 20 else 1))
-
-    def evaluate(handed):
-        spend(0.3)
-        return {"batches": len([spend(0.125) for _ in handed])}
-
-    clock = budget.ManualClock()
-    options = {"validation": range(40), "evaluate": evaluate, "time_budget": 70}
-    run = drive(body=lambda run, _: spend(0.1), step_secs=0, clock=clock, **options)
-    assert run.result.metrics == {"val_batches": 40}
-    assert 66 < clock.now() < 70
+    metrics, end = drive_on_a_slowing_machine(0.3, 0.125, 40, factor=2.5, after=20, time_budget=70)
+    assert metrics == {"val_batches": 40}
+    assert 66 < end < 70
 
 
 def test_time_is_kept_for_a_pass_that_is_slow_to_open():
