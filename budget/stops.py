@@ -14,6 +14,7 @@ class Stop(enum.Enum):
     ERROR = ("error", 1)
     STALLED = ("stalled", 4)
     NON_FINITE = ("non_finite", 3)
+    DIVERGED = ("diverged", 3)  # The rewinds are used up. The job closes on the last good step.
 
     PREEMPTED = ("preempted", 128 + signal.SIGTERM)
     HUNG_UP = ("interrupted", 128 + signal.SIGHUP)

@@ -89,6 +89,15 @@ class Config(Options):
     patience: int | None = option(
         values.whole_number(1), "5", "End after this many evaluations with no gain."
     )
+    anneal: bool | None = option(
+        values.yes_or_no, "true", "Warm the rate up, and lower it to 0 by the end."
+    )
+    tune_rate: bool | None = option(
+        values.yes_or_no, "true", "Find the best rate by trials, then anneal."
+    )
+    rewind: int = option(
+        values.whole_number(0, 1000), "3", "Go back from this many divergences.", default=0
+    )
     checkpoint_every: Trigger = option(
         values.interval_or_auto, "2epochs", "When to save.", default="auto"
     )
@@ -122,6 +131,16 @@ class Config(Options):
                 f"stall_timeout: expected more than target_loop_secs ({self.target_loop_secs:g} s),"
                 f" got {self.stall_timeout:g} s, which would make every loop a stall."
             )
+
+    @property
+    def annealer(self) -> str | None:
+        """The option that has the rate annealed, if one does."""
+        return "tune_rate" if self.tune_rate else "anneal" if self.anneal else None
+
+    @property
+    def rewinder(self) -> str | None:
+        """The option that has the job go back to a checkpoint, if one does."""
+        return "tune_rate" if self.tune_rate else "rewind" if self.rewind else None
 
     @property
     def goal(self) -> Goal | None:

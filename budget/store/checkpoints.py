@@ -95,15 +95,20 @@ class Checkpoints:
         self.parts = Parts(root / PARTS)
         self._damaged: dict[Location, str] = {}
 
+    def kept(self) -> list[tuple[int, Location]]:
+        """The step and the folder of each that was completed, in the order of their saves."""
+        complete = [one for one in self._folders() if (one / _STATE).exists()]
+        return [(_step_of(one), one) for one in complete if not (one / _DAMAGED).exists()]
+
+    def read(self, folder: Location) -> Checkpoint:
+        return Checkpoint(folder, self._read_state(folder))
+
     def newest(self, verify: Callable[[Checkpoint], None]) -> Checkpoint | None:
         """The newest checkpoint that can be read, or None if none was ever completed."""
         causes = []
-        for folder in reversed(self._folders()):
-            if not (folder / _STATE).exists() or (folder / _DAMAGED).exists():
-                continue
+        for _, folder in reversed(self.kept()):
             try:
-                checkpoint = Checkpoint(folder, self._read_state(folder))
-                verify(checkpoint)
+                verify(checkpoint := self.read(folder))
             except DamagedCheckpointError as error:
                 self._damaged[folder] = str(error)
                 causes.append(f"{folder.url!r} is damaged ({error})")
@@ -161,7 +166,9 @@ class Checkpoints:
         listed = {one: one.names() for one in self._folders()}
         folders = [one for one, names in listed.items() if _DAMAGED not in names]
         good = [one for one in folders if _STATE in listed[one]]
-        early = [one for one in good if _step_of(one) <= (step_to_keep or -1)]
+        # After a rewind, those of later steps hold what was given up.
+        good = [one for one in good if _step_of(one) <= _step_of(good[-1])]
+        early = [one for one in good if step_to_keep is not None and _step_of(one) <= step_to_keep]
         for folder in set(folders) - {*good[-self._keep :], *early[-1:]}:
             # First, so that a kill in between leaves a wreck, not a damaged checkpoint.
             (folder / _STATE).remove()

@@ -62,6 +62,9 @@ class Result:
     exact: bool | None = None
     changes: list[str] = dataclasses.field(default_factory=list)
     best: dict[str, Any] | None = None
+    rate_factor: float = 1.0
+    trials: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    rewinds: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     input_wait_secs: float | None = None
     replay_secs: float = 0.0
     costs: dict[str, float] = dataclasses.field(default_factory=dict)

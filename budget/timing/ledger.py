@@ -12,6 +12,7 @@ CATEGORIES = (
     "startup",
     "restore",
     "compile",
+    "tuning",
     "train",
     "eval",
     "checkpoint",
