@@ -24,7 +24,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = _Parser("step-budget-report", description="Explains where a run's time went.")
+    parser = _Parser(
+        "step-budget-report", description="Explains how a run learned, and where its time went."
+    )
     parser.add_argument(
         "folders", metavar="DIR", nargs="+", help="the model_dir of a run; several are compared"
     )
@@ -32,9 +34,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--plot", metavar="FILE.png", help="also draw them")
     try:
         options = parser.parse_args(arguments)
-        if options.plot and len(options.folders) > 1:
-            raise UsageError(f"--plot: expected one folder, got {len(options.folders)}.")
-        runs = {folder: _read(folder, options.plot) for folder in options.folders}
+        runs = _read(options.folders, options.plot)
     except UsageError as error:
         say(f"error: {error}", sys.stderr)
         return 1
@@ -42,13 +42,15 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _read(folder: str, picture: str | None) -> Figures:
-    run = read_run(folder)
-    figures = figures_of(run)
+def _read(folders: Sequence[str], picture: str | None) -> dict[str, Figures]:
+    figures, drawn = {}, []
+    for run in map(read_run, dict.fromkeys(folders)):
+        figures[run.folder] = figures_of(run)
+        drawn += [(run, figures[run.folder])] if picture else []  # Logs can be large.
     if picture:
         from budget.report import plot  # Importing matplotlib takes half a second.
 
-        plot.draw(run, figures, os.path.expanduser(picture))
+        plot.draw(drawn, os.path.expanduser(picture))
     return figures
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
 from typing import Any
 
 import numpy as np
 
+from budget.report.learning import Learning, learning_of
 from budget.report.reading import Log, Run
 from budget.timing.ledger import CATEGORIES
 
@@ -50,6 +52,10 @@ class Figures:
     restarts: int
     jobs: list[dict[str, Any]]
     best: dict[str, Any] | None
+    learning: Learning
+    rate_factor: float
+    trials: list[dict[str, Any]]
+    rewinds: list[dict[str, Any]]
     exact: bool | None
     changes: list[str]
     options: dict[str, Any]
@@ -61,13 +67,18 @@ class Figures:
         """Of the training time."""
         return min(1.0, (self.input_wait_secs or 0.0) / (self.time_secs["train"] or math.inf))
 
+    @property
+    def has_a_trainer(self) -> bool:
+        """Whether Lightning or transformers ran it, which take few of our options."""
+        return self.options.get("checkpoint_every") == "the trainer's"
+
 
 def figures_of(run: Run) -> Figures:
     summary, loops = run.summary, run.loops
     time_secs = _time_account(run)
     elapsed = math.fsum(time_secs.values())
-    ran = loops["compiled"] != 1
-    targeted = ran & ~loops.is_cut & (loops["target_secs"] > 0)
+    ran = (loops["compiled"] != 1) & (loops.cut_by != "rewind")  # Skipped steps take no time.
+    targeted = ran & (loops.cut_by == "") & (loops["target_secs"] > 0)
     off = np.abs(loops["loop_secs"][targeted] / loops["target_secs"][targeted] - 1)
     targets = loops["target_secs"][loops["target_secs"] > 0]
     stalls, changes = _irregularities(loops, ran)
@@ -87,10 +98,10 @@ def figures_of(run: Run) -> Figures:
         step_secs=_percentiles(loops["loop_secs"][ran], loops["steps"][ran]),
         loops=len(loops),
         median_loop_secs=float(np.median(loops["loop_secs"][ran])) if ran.any() else 0.0,
-        compiled_loops=int((~ran).sum()),
+        compiled_loops=int((loops["compiled"] == 1).sum()),
         target_secs=float(targets[-1]) if len(targets) else None,
         on_target=float((off <= ON_TARGET).mean()) if len(off) else None,
-        cut_by=dict(loops.cuts.most_common()),
+        cut_by=dict(collections.Counter(filter(None, loops.cut_by)).most_common()),
         call_overhead_secs=_call_overhead(loops, ran) + time_secs["other"] / max(1, len(loops)),
         evaluations=len(run.evals),
         saves=summary.saves,
@@ -100,6 +111,10 @@ def figures_of(run: Run) -> Figures:
         restarts=max(0, len(summary.jobs) - 1),
         jobs=summary.jobs,
         best=summary.best,
+        learning=learning_of(run),
+        rate_factor=summary.rate_factor,
+        trials=summary.trials,
+        rewinds=summary.rewinds,
         exact=summary.exact,
         changes=summary.changes,
         options=summary.options,

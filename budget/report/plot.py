@@ -1,111 +1,102 @@
-"""The report as a picture."""
+"""The report as a picture: curves over the steps on the left, and small panels on the right."""
 
 from __future__ import annotations
 
 import itertools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
 
 from budget.errors import UsageError
-from budget.report.figures import ON_TARGET, Figures
+from budget.report import learning_panels, time_panels
+from budget.report.drawing import COLORS, Drawn, plain
+from budget.report.figures import Figures
 from budget.report.reading import Run
-from budget.text import printable
 from budget.timing.durations import format_secs
 
-_MOST_POINTS = 3000
-_MAIN, _SECOND, _MUTED = "#1f6fb4", "#d95f02", "#9a9a9a"
-_COLORS = (_MAIN, _SECOND, "#1b9e77", "#7570b3", "#e7298a", "#a6761d")
+_Panel = Callable[[Axes, Sequence[Drawn]], None]
 
 
-def draw(run: Run, figures: Figures, path: str) -> None:
+def draw(runs: Sequence[tuple[Run, Figures]], path: str) -> None:
     try:
-        figure_of(run, figures).savefig(path)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # It is drawn as a box.
+            figure_of(runs).savefig(path)
     except (OSError, ValueError) as error:
         raise UsageError(f"--plot: cannot write {path!r}: {error}") from None
 
 
-def figure_of(run: Run, figures: Figures) -> Figure:
-    figure = Figure(figsize=(11, 6.5), dpi=110, layout="constrained")
-    (times, sizes), (losses, account) = figure.subplots(2, 2)
-    scale, unit = (3600, "h") if figures.elapsed_secs > 7200 else (1, "s")
-    loops = run.loops
-    shown = _thinned(loops["loop_secs"])
-    clock = loops["elapsed_secs"][shown] / scale
-    compiled, cut = loops["compiled"][shown] == 1, loops.is_cut[shown]
-    kinds = [
-        ("uncut", ~cut & ~compiled, _MAIN, "o"),
-        ("cut short", cut & ~compiled, _MUTED, "o"),
-        ("compiled", compiled, _SECOND, "x"),
-    ]
-    for axes, column in [(times, "loop_secs"), (sizes, "steps")]:
-        for label, rows, color, marker in kinds:
-            if rows.any():
-                axes.scatter(
-                    clock[rows], loops[column][shown][rows], 14, color, marker, label=label
-                )
-        axes.set_ylim(bottom=0)
-    if figures.target_secs:
-        target = loops["target_secs"][shown]
-        band = f"target ± {ON_TARGET:.0%}"
-        low, high = target * (1 - ON_TARGET), target * (1 + ON_TARGET)
-        times.fill_between(clock, low, high, color=_MAIN, alpha=0.12, linewidth=0, label=band)
-    times.set(title="Loop time against its target", ylabel="seconds")
-    sizes.set(title="Loop size", ylabel="steps")
+def figure_of(given: Sequence[tuple[Run, Figures]]) -> Figure:
+    colors = itertools.cycle(COLORS if len(given) > 1 else [None])
+    runs = [Drawn(run, figures, next(colors)) for run, figures in given]
+    figure = Figure(figsize=(12, 7.5), dpi=110, layout="constrained")
+    sides = figure.add_gridspec(1, 2, width_ratios=[7, 4])
+    left, right = map(figure.add_subfigure, (sides[0], sides[1]))
 
-    _draw_losses(losses, run, scale)
+    curves: dict[_Panel, float] = {learning_panels.losses: 3}
+    if any(one.run.evals.score for one in runs):
+        curves[learning_panels.scores] = 1.6
+    if any(len(one.run.loops.curve("learning_rate")[0]) for one in runs):
+        curves[learning_panels.rates] = 1
+    column = left.subplots(
+        len(curves), sharex=True, squeeze=False, height_ratios=[*curves.values()]
+    )
+    for panel, axes in zip(curves, column.flat, strict=True):
+        panel(axes, runs)
+        if not axes.lines:
+            axes.text(0.5, 0.5, "Nothing is logged.", ha="center", transform=axes.transAxes)
+            axes.set_yticks([])
+        # The first legend explains the events, and all else if colors stand for runs.
+        is_first = panel is learning_panels.losses
+        if len(runs) == 1 and not is_first:
+            _legend(axes, runs)
+        learning_panels.events(axes, runs)
+        if is_first:
+            _legend(axes, runs)
+        axes.grid(axis="y", alpha=0.25)
+    axes.set(xlabel="step", xlim=(0, None if axes.dataLim.x1 > 0 else 1))
+    axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
 
-    restarts = list(itertools.accumulate(job["secs"] for job in figures.jobs[:-1]))
-    for axes in (times, sizes, losses):
-        axes.set(
-            xlabel=f"wall-clock time ({unit})", xlim=(0, 1.02 * figures.elapsed_secs / scale or 1)
-        )
-        for index, secs in enumerate(restarts):
-            axes.axvline(secs / scale, color=_MUTED, ls=":", label=None if index else "restart")
-        if axes is not sizes and axes.get_legend_handles_labels()[0]:
-            axes.legend(fontsize=8)
-    _draw_account(account, figures)
+    small: list[_Panel] = [time_panels.loop_sizes, time_panels.account]
+    if any(one.figures.trials for one in runs):
+        small.insert(0, learning_panels.trials)
+    for panel, axes in zip(small, right.subplots(len(small)), strict=True):
+        panel(axes, runs)
+        is_a_row = panel is not time_panels.account
+        _legend(axes, runs, **({"loc": "upper center", "ncols": 4} if is_a_row else {}))
+
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
-    title = (
-        f"{printable(run.folder)}: {figures.step:,} steps in {format_secs(figures.elapsed_secs)}"
-    )
-    figure.suptitle(title, parse_math=False)
+        axes.tick_params(labelsize=9)
+        axes.title.set_fontsize(11)
+    if len(runs) == 1:
+        figure.suptitle(_name(runs[0]))
+    else:
+        names = [Patch(color=one.color, label=_name(one)) for one in runs]
+        across = max(1, 160 // (8 + max(len(_name(one)) for one in runs)))
+        figure.legend(handles=names, loc="outside upper center", ncols=across, fontsize=9)
     return figure
 
 
-def _draw_losses(axes: Axes, run: Run, scale: float) -> None:
-    colors = itertools.cycle(_COLORS)
-    drawn = [np.empty(0)]
-    for log, style in [(run.loops, "-"), (run.evals, "o--")]:
-        for name in log.losses:
-            known = np.isfinite(log[name])
-            values, at = log[name][known], log["elapsed_secs"][known] / scale
-            if len(values):
-                # A leading underscore would hide a name from the legend, and `$` begins a formula.
-                label = printable(name).lstrip("_").replace("$", r"\$")
-                rows = _thinned(values)
-                axes.plot(at[rows], values[rows], style, ms=4, color=next(colors), label=label)
-                drawn.append(values)
-    every = np.concatenate(drawn)
-    is_wide = len(every) and 0 < 20 * every.min() < every.max()
-    axes.set(title="Loss", yscale="log" if is_wide else "linear")
+def _name(one: Drawn) -> str:
+    figures = one.figures
+    return f"{plain(one.run.folder)}: {figures.step:,} steps in {format_secs(figures.elapsed_secs)}"
 
 
-def _draw_account(axes: Axes, figures: Figures) -> None:
-    names, secs = list(figures.time_secs), list(figures.time_secs.values())
-    bars = axes.barh(names, secs, color=[_MAIN if name == "train" else _MUTED for name in names])
-    if waited := figures.input_wait_share * figures.time_secs["train"]:
-        axes.barh("train", waited, color=_SECOND, label="waiting for input")
-        axes.legend(fontsize=8)
-    axes.bar_label(bars, [format_secs(one) for one in secs], padding=3, fontsize=8)
-    axes.invert_yaxis()
-    axes.margins(x=0.12)
-    axes.set(title=f"Where the time went (goodput {figures.goodput:.0%})", xlabel="seconds")
-
-
-def _thinned(values: np.ndarray) -> np.ndarray:
-    """The rows to draw: evenly spread ones, and the largest, so that no stall is hidden."""
-    even = np.arange(0, len(values), max(1, len(values) // _MOST_POINTS))
-    return np.union1d(even, np.argsort(values)[-50:])
+def _legend(axes: Axes, runs: Sequence[Drawn], **place: Any) -> None:
+    """Each label once. Where colors stand for runs, its keys are grey."""
+    handles, labels = axes.get_legend_handles_labels()
+    if keys := dict(zip(labels, handles, strict=True)):
+        legend = axes.legend(
+            keys.values(), keys, fontsize=8, columnspacing=0.8, handletextpad=0.4, **place
+        )
+        for key in legend.legend_handles:
+            if len(runs) > 1 and isinstance(key, Line2D):
+                key.set_color("#555555")

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import array
-import collections
 import dataclasses
 import math
-from collections.abc import Sequence
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from budget.control.presence import has_a_job
 from budget.errors import UsageError
+from budget.options.values import Goal
 from budget.store.files import Location
 from budget.store.logs import EVALS, LOOPS, reading
 from budget.store.summary import SUMMARY, Result
@@ -20,6 +22,7 @@ from budget.timing.clock import Clock
 MAX_LOG_BYTES = 2 << 30
 _LOOP_COLUMNS = ("step", "steps", "loop_secs", "target_secs", "compiled", "elapsed_secs")
 _EVAL_COLUMNS = ("step", "elapsed_secs")
+_OPTIONAL = ("input_wait_secs", "learning_rate", "loss", "val_loss")
 _MOST_LOSSES = 6
 
 
@@ -28,22 +31,27 @@ class Log:
     """The columns of a log that the report uses.
 
     Attributes:
-        is_cut: For each row, whether it has a `cut_by`.
-        cuts: How many rows have each `cut_by`.
-        losses: The names of the columns that hold a loss.
+        cut_by: For each row, what cut it short, or "".
+        losses: The names of the columns that hold a loss, and are not empty.
+        score: The name of one further metric, if the log has it.
     """
 
     columns: dict[str, np.ndarray]
-    is_cut: np.ndarray
-    cuts: collections.Counter[str]
+    cut_by: np.ndarray
     losses: list[str]
+    score: str | None
 
     def __getitem__(self, column: str) -> np.ndarray:
         """A column that a log may lack, as those of format 1 do, is all NaN."""
         return self.columns[column] if column in self.columns else np.full(len(self), math.nan)
 
+    def curve(self, column: str, after: float = -1) -> tuple[np.ndarray, np.ndarray]:
+        """The steps past `after` at which a column is finite, and its values there."""
+        rows = np.isfinite(self[column]) & (self["step"] > after)
+        return self["step"][rows], self[column][rows]
+
     def __len__(self) -> int:
-        return len(self.is_cut)
+        return len(self.cut_by)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,31 +74,41 @@ def read_run(folder: str) -> Run:
         summary = Result.from_json(file.read(), file.url) if file.exists() else Result()
         if summary is None:
             raise UsageError(f"{file.url} is damaged: expected the JSON that a run writes.")
-        loops = _read_log(root / LOOPS, _LOOP_COLUMNS)
-        is_live = has_a_job(root, summary, Clock())
-        return Run(folder, summary, is_live, loops, _read_log(root / EVALS, _EVAL_COLUMNS))
+        evals = _read_log(root / EVALS, _EVAL_COLUMNS, _scores(root / EVALS, summary))
+        trained = [evals.score.lower().removeprefix("val_")] if evals.score else []
+        loops = _read_log(root / LOOPS, _LOOP_COLUMNS, trained)
+        return Run(folder, summary, has_a_job(root, summary, Clock()), loops, evals)
     except OSError as error:
         cause = error.strerror or error
         raise UsageError(f"Cannot read {error.filename or folder!r}: {cause}.") from None
 
 
-def _read_log(log: Location, names: Sequence[str]) -> Log:
-    values, is_cut = array.array("d"), array.array("b")
-    cuts: collections.Counter[str] = collections.Counter()
+def _scores(log: Location, summary: Result) -> Iterator[str]:
+    """The validation metrics that are no loss, beginning with one that the run goes by."""
+    with reading(log) as table:
+        names = [name for name in table.columns if name.lower().startswith("val_")]
+    asked = [str(summary.options.get(option) or "") for option in ("keep_best", "score_metric")]
+    found = [Goal(re.sub(":(min|max)$", "", name), False).find(names) for name in asked]
+    yield from (name for name in [*found, *names] if name and "loss" not in name.lower())
+
+
+def _read_log(log: Location, names: Sequence[str], scores: Iterable[str]) -> Log:
+    values, cuts = array.array("d"), []
     if log.exists() and (size := log.size()) > MAX_LOG_BYTES:
         raise UsageError(f"{log.url} has {size:,} bytes; the limit is 2 GiB.")
     with reading(log) as table:
         cut_index = table.index("cut_by") if table.columns and "steps" in names else None
-        losses = [name for name in table.columns if "loss" in name.lower()][:_MOST_LOSSES]
-        waits = {"input_wait_secs"} & set(map(str.lower, table.columns))
-        names = [*names, *waits, *losses]
+        # A spreadsheet may have changed the letter case of a name.
+        present = {name.lower(): name for name in reversed(table.columns)}
+        found = [name.lower() if name.lower() in _OPTIONAL else name for name in table.columns]
+        losses = [name for name in found if "loss" in name.lower()][:_MOST_LOSSES]
+        score = next((present[name.lower()] for name in scores if name.lower() in present), None)
+        further = [name for name in found if name in (*_OPTIONAL, *losses, score)]
+        names = [*names, *further]
         for row, numbers in table.rows(*names):
             if 0 <= numbers[0] < math.inf:  # Else it is a total, or a note, typed below.
                 values.extend(numbers)
-                cut = "" if cut_index is None else row[cut_index].strip()
-                is_cut.append(bool(cut))
-                cuts[cut] += 1
-    del cuts[""]
+                cuts.append("" if cut_index is None else sys.intern(row[cut_index].strip()))
     rows = np.frombuffer(values).reshape(-1, len(names))
     order = np.argsort(rows[:, 0], kind="stable")  # A spreadsheet may have sorted them.
     columns = {name: rows[order, index] for index, name in enumerate(names)}
@@ -100,4 +118,5 @@ def _read_log(log: Location, names: Sequence[str]) -> Log:
             raise UsageError(
                 f"{log.url}: expected a positive `{name}` in the row of step {step:.0f}."
             )
-    return Log(columns, np.frombuffer(is_cut, np.int8)[order].astype(bool), cuts, losses)
+    losses = [name for name in losses if np.isfinite(columns[name]).any()]
+    return Log(columns, np.array(cuts, object)[order], losses, score)

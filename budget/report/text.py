@@ -26,6 +26,9 @@ _ROWS: dict[str, Callable[[Figures], object]] = {
     "step time": lambda run: format_secs(run.step_secs["p50"]) if run.step_secs else None,
     "waiting for input": lambda run: run.input_wait_secs and f"{run.input_wait_share:.0%}",
     "restarts": lambda run: run.restarts,
+    "rewinds": lambda run: len(run.rewinds) or None,
+    "trials": lambda run: len(run.trials) or None,
+    "rate factor": lambda run: None if run.rate_factor == 1 else run.rate_factor,
     "exact": lambda run: {True: "yes", False: "no", None: None}[run.exact],
     "best step": lambda run: run.best and f"{run.best['step']:,}",
 }
@@ -39,14 +42,15 @@ def _alone(folder: str, figures: Figures) -> str:
     advice = advise(figures)
     sections = {
         "Run": _run(folder, figures),
+        "Trials of the learning rate": _trials(figures),
+        "Rewinds": _rewinds(figures),
         "Time": _time(figures),
         "Loops": _loops(figures),
         "Jobs": _jobs(figures),
         "Advice": [f"- {one.text}" for one in advice] or ["None: nothing here is worth changing."],
     }
-    return "\n\n".join(
-        "\n".join([title, *(_wrapped(line) for line in lines)]) for title, lines in sections.items()
-    )
+    bodies = {title: "\n".join(map(_wrapped, lines)) for title, lines in sections.items()}
+    return "\n\n".join(f"{title}\n{body}" for title, body in bodies.items() if body)
 
 
 def _wrapped(line: str) -> str:
@@ -63,6 +67,8 @@ def _run(folder: str, figures: Figures) -> Iterator[str]:
         yield format_metrics(figures.metrics)
     if figures.best:
         yield f"Best: {best_line(figures.best)}"
+    if figures.rate_factor != 1:
+        yield f"The peak learning rate is {figures.rate_factor:.3g} x that in the code."
     if figures.changes:
         yield "It may differ from an unbroken run:"
         yield from (f"- {change}" for change in figures.changes[-_MOST_JOBS:])
@@ -72,8 +78,29 @@ def _run(folder: str, figures: Figures) -> Iterator[str]:
         yield f"A resume goes on from step {figures.saved_step or 0:,}; later work is lost."
 
 
+def _trials(figures: Figures) -> Iterator[str]:
+    if figures.trials:
+        yield f"{'factor':>9}{'rate':>10}{'steps':>11}{'loss':>11}"
+    for trial in figures.trials:
+        rate = "-" if trial["learning_rate"] is None else f"{trial['learning_rate']:.3g}"
+        loss = "nan" if trial["loss"] is None else f"{trial['loss']:.4g}"
+        numbers = f"{trial['factor']:>9.3g}{rate:>10}{trial['steps']:>11,}{loss:>11}"
+        yield f"{numbers}  {trial['outcome']}"
+
+
+def _rewinds(figures: Figures) -> Iterator[str]:
+    for number, rewind in list(enumerate(figures.rewinds, start=1))[-_MOST_JOBS:]:
+        cause = "Blew up" if rewind["cause"] == "blow_up" else "Not finite"
+        skipped = f", skipped {rewind['skipped']:,}" if rewind["skipped"] else ""
+        halved = ", halved the rate" if rewind["halved"] else ""
+        back = f"went back to {rewind['back_to']:,}"
+        yield f"{number}. {cause} at step {rewind['step']:,}: {back}{skipped}{halved}."
+
+
 def _time(figures: Figures) -> Iterator[str]:
     for category, secs in figures.time_secs.items():
+        if category == "tuning" and not secs:
+            continue
         share = secs / figures.elapsed_secs if figures.elapsed_secs else 0.0
         yield f"{category:<11}{format_secs(secs):>8}{share:>8.1%}  {'#' * round(share * _BAR)}"
     yield f"{'total':<11}{format_secs(figures.elapsed_secs):>8}   goodput {figures.goodput:.1%}"

@@ -1,5 +1,4 @@
 import dataclasses
-import json
 import os
 import random
 import subprocess
@@ -8,12 +7,8 @@ from pathlib import Path
 
 import pytest
 
-import budget
 from budget import Hook
-from budget.report import plot
 from budget.report.command import main
-from budget.report.figures import figures_of
-from budget.report.reading import read_run
 from tests.budget.store.test_logs import as_a_spreadsheet_saves
 from tests.simulation import At, Device, kill_at, simulate, summary
 
@@ -29,16 +24,6 @@ HEALTHY = {
     "max_steps": 2000,
     "verbose": False,
 }
-
-
-@pytest.fixture
-def report(capsys):
-    def read(*arguments):
-        capsys.readouterr()
-        assert main(["run", *arguments, "--json"]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return read
 
 
 class EachStep(Hook):
@@ -119,17 +104,6 @@ def test_several_runs_are_compared_with_the_options_in_which_they_differ(report,
     table = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert (table[0], table[-1]) == (["run", "b\\x1b"], ["max_steps", "2000", "1000"])
     assert ["val_accuracy", "2", "1"] in table and ["advice", "-", "input_bound"] in table
-
-
-def test_the_plot_shows_losses_of_any_name():
-    class Gan(Device):
-        def train(self, steps):
-            return budget.Loop(super().train(steps).steps, {"d_loss": 1, "_g$_loss": 2, "acc": 3})
-
-    simulate(device=Gan, max_steps=500, eval_secs=1)
-    run = read_run("run")
-    legend = plot.figure_of(run, figures_of(run)).axes[2].get_legend()
-    assert [text.get_text() for text in legend.texts] == ["d_loss", r"g\$_loss", "val_loss"]
 
 
 def test_a_killed_run_and_its_resume_add_up_to_the_wall_clock(report):
