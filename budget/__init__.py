@@ -6,6 +6,7 @@ from types import ModuleType
 from budget.engine import Engine
 from budget.errors import DamagedCheckpointError, DivergedError, Stopped, UsageError
 from budget.hooks import Hook
+from budget.loading import load
 from budget.progress import Progress
 from budget.run import Run
 from budget.runner import Loop, Runner
@@ -51,6 +52,7 @@ __all__ = [
     "StreamTableFormatter",
     "Trigger",
     "UsageError",
+    "load",
 ]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -51,7 +52,9 @@ def read(folder: str, stored: Mapping[str, Any], sharded: Iterable[Any]) -> dict
     with open(os.path.join(path, ".metadata"), "rb") as file:
         index = _Unpickler(file).load()
     reader.read_metadata = lambda *_, **__: index
-    dcp.load(tensors, storage_reader=reader)
+    with warnings.catch_warnings():  # Whole tensors need no other worker.
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+        dcp.load(tensors, storage_reader=reader, no_dist=not layouts)
     return tensors
 
 

@@ -5,17 +5,18 @@ from __future__ import annotations
 import io
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from budget.errors import UsageError, shown
 from budget.frameworks import loaded
+from budget.frameworks.base import Framework
 from budget.frameworks.cluster import Cluster
 from budget.own_loop import tensor_file, tree
 from budget.own_loop.rates import Rates
 from budget.own_loop.stale import StaleCheck
 from budget.own_loop.tensor_file import Reader
-from budget.own_loop.tree import Flat, Leaf, Path
+from budget.own_loop.tree import Flat, Leaf
 
 Write = Callable[[str], None]
 
@@ -33,11 +34,7 @@ class State:
     """
 
     def __init__(self, entries: dict[str, Any]) -> None:
-        if not (isinstance(entries, dict) and all(isinstance(name, str) for name in entries)):
-            raise UsageError(
-                "state: expected a dictionary with names as its keys, such as "
-                f"{{'model': model, 'optimizer': optimizer}}, got {shown(entries)}."
-            )
+        require_names(entries)
         self.entries = entries
         self.caveats: list[str] = []
         flat = self.flat()
@@ -97,43 +94,23 @@ class State:
 
     def restore(self, folder: str, worker: int) -> dict[Any, Any]:
         """Returns the gradients that were saved with it."""
-        if not os.path.exists(path := os.path.join(folder, _STATE)):
+        if not Saved.is_in(folder):
             raise UsageError(
                 "The run in this model_dir was not made by budget.Run, so it cannot be resumed "
                 "here. Nothing was changed. Choose a new model_dir."
             )
-        own = of_all = Reader(path)
-        if os.path.exists(path := os.path.join(folder, _OF_A_WORKER.format(worker))):
-            own = Reader(path)
-        nodes, flat = json.loads(own.notes["nodes"]), self.flat()
-        stored = dict(zip(nodes["keys"]["parts"], nodes["parts"], strict=True))
-        of_gradients = stored.pop(_GRADIENTS)
-        late = dict.fromkeys(json.loads(own.notes["late"]))  # They were added inside the block.
-        tree.require_keys((), stored, late | self.entries)
-        shards = _read_shards(folder, nodes, flat)
-        modules = list(flat.of_torch("module"))
-        in_modules = {name for name, x in flat.leaves.items() if _is_under(x.path, modules)}
-
-        def array(node: Mapping[str, Any], like: Any) -> Any:
-            # A module copies for itself, and the device need not hold its weights twice.
-            name, framework = node["name"], loaded.named(node["of"])
-            like = None if name in in_modules else like
-            if name in shards:
-                return shards[name]
-            if like is not None and framework.name == "torch" and framework.is_shared(like):
-                raise tree.misfit(flat.leaves[name].path, "not sharded", like)
-            return framework.from_raw((own if name in own.spans else of_all).raw(name), node, like)
-
-        rates = json.loads(own.notes["rates"])
-        names = (set(json.loads(own.notes[kind])) for kind in ("in_place", "reshaped"))
-        builder = tree.Builder(array, self.rates.changed(rates, flat), *names)
+        saved, flat = Saved(folder, worker, loaded.named), self.flat()
+        late = dict.fromkeys(saved.note("late"))  # They were added inside the block.
+        tree.require_keys((), saved.entries, late | self.entries)
+        builder, rates = saved.builder(flat, [*saved.entries, _GRADIENTS]), saved.note("rates")
+        builder.instead = self.rates.changed(rates, flat)
         self.stale.note_the_new(flat)
-        for name, node in stored.items():
+        for name, node in saved.entries.items():
             self.entries[name] = builder.build(node, self.entries.get(name), (name,))
         self.rates.follow_the_peak(rates, flat)
         self._note_the_start(flat := self.flat())
         self.stale.note_the_restored(flat)
-        return tree.Builder(array).build(of_gradients, strict=False)
+        return tree.Builder(builder.array).build(saved.gradients, strict=False)
 
     def _note_the_start(self, flat: Flat) -> None:
         """An id may pass to another object, but only once the user holds the first no more."""
@@ -165,12 +142,60 @@ class State:
         return {} if cluster.index else {index: one for index, one in found.items() if one}
 
 
+class Saved:
+    """One worker's state, in a checkpoint.
+
+    Attributes:
+        entries, gradients: Their nodes.
+    """
+
+    def __init__(self, folder: str, worker: int, framework: Callable[[str], Framework]) -> None:
+        self._folder, self._framework = folder, framework
+        self._own = self._of_all = Reader(os.path.join(folder, _STATE))
+        if os.path.exists(path := os.path.join(folder, _OF_A_WORKER.format(worker))):
+            self._own = Reader(path)
+        nodes = self.note("nodes")
+        self._nodes = dict(zip(nodes["keys"]["parts"], nodes["parts"], strict=True))
+        self.entries = dict(self._nodes)
+        self.gradients = self.entries.pop(_GRADIENTS)
+
+    @staticmethod
+    def is_in(folder: str) -> bool:
+        return os.path.exists(os.path.join(folder, _STATE))
+
+    def note(self, name: str) -> Any:
+        return json.loads(self._own.notes[name])
+
+    def builder(self, flat: Flat, names: Iterable[str]) -> tree.Builder:
+        """For the entries of these names, after the pattern of `flat`."""
+        shards = _read_shards(self._folder, {"parts": [self._nodes[x] for x in names]}, flat)
+        modules = list(flat.of_torch("module"))
+        in_modules = {name for name, x in flat.leaves.items() if tree.is_under(x.path, modules)}
+
+        def array(node: Mapping[str, Any], like: Any) -> Any:
+            # A module copies for itself, and the device need not hold its weights twice.
+            name, framework = node["name"], self._framework(node["of"])
+            like = None if name in in_modules else like
+            if name in shards:
+                return shards[name]
+            if like is not None and framework.name == "torch" and framework.is_shared(like):
+                raise tree.misfit(flat.leaves[name].path, "not sharded", like)
+            file = self._own if name in self._own.spans else self._of_all
+            return framework.from_raw(file.raw(name), node, like)
+
+        return tree.Builder(array, {}, set(self.note("in_place")), set(self.note("reshaped")))
+
+
+def require_names(entries: object) -> None:
+    if not (isinstance(entries, dict) and all(isinstance(name, str) for name in entries)):
+        raise UsageError(
+            "state: expected a dictionary with names as its keys, such as "
+            f"{{'model': model, 'optimizer': optimizer}}, got {shown(entries)}."
+        )
+
+
 def _is_finite(leaf: Leaf) -> bool:
     return leaf.framework.is_finite(leaf.array)
-
-
-def _is_under(path: Path, parents: list[Path]) -> bool:
-    return any(path[: len(parent)] == parent for parent in parents)
 
 
 def _copied(tensor: tensor_file.Tensor) -> tensor_file.Tensor:

@@ -26,16 +26,21 @@ class Tensor(NamedTuple):
     size: int
     raw: Callable[[], np.ndarray]
 
+    @property
+    def form(self) -> tuple[str, list[int]]:
+        """Its type and shape in a file. One of a type that the format lacks is only bytes."""
+        return (_DTYPES[self.dtype], self.shape) if self.dtype in _DTYPES else ("U8", [self.size])
+
 
 def write(file: IO[bytes], tensors: Mapping[str, Tensor], notes: Mapping[str, str]) -> None:
-    """An array of a type that the format lacks is written as its bytes."""
     header: dict[str, Any] = {"__metadata__": notes}
     end = 0
-    for name, (dtype, shape, size, _) in tensors.items():
+    for name, tensor in tensors.items():
+        dtype, shape = tensor.form
         header[name] = {
-            "dtype": _DTYPES.get(dtype, "U8"),
-            "shape": shape if dtype in _DTYPES else [size],
-            "data_offsets": [end, end := end + size],
+            "dtype": dtype,
+            "shape": shape,
+            "data_offsets": [end, end := end + tensor.size],
         }
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -54,6 +59,7 @@ class Reader:
             header = dict(json.loads(file.read(length)))
         self.notes: dict[str, str] = header.pop("__metadata__", {})
         self.spans = {name: one["data_offsets"] for name, one in header.items()}
+        self.forms = {name: (one["dtype"], one["shape"]) for name, one in header.items()}
         self._start = 8 + length
         if self._start + max((end for _, end in self.spans.values()), default=0) != size:
             raise ValueError("its size is not that of its arrays")

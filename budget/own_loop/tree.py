@@ -30,6 +30,10 @@ def name_of(path: Path) -> str:
     return "state" + "".join(f"[{key!r}]" for key in path)
 
 
+def is_under(path: Path, parents: list[Path]) -> bool:
+    return any(path[: len(parent)] == parent for parent in parents)
+
+
 @dataclasses.dataclass(frozen=True)
 class Leaf:
     path: Path

@@ -13,7 +13,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from budget.errors import UsageError
+from budget.errors import DamagedCheckpointError, UsageError
 from budget.log import logger
 from budget.store import checksums
 from budget.store.files import Location, temporary_folder
@@ -22,6 +22,8 @@ from budget.store.formats import from_stored, parse, strict
 BEST = "best"
 _BEST_RECORD = "best.json"
 _CHECKED_BYTES = 1 << 20
+# A mark that no file has. It says that the run has gone on, and has exported nothing since.
+_OUTDATED = [-1, None]
 
 # By each file's name, the marks that it may have: a kill may come just before it is replaced.
 Marks = dict[str, Sequence[Sequence[Any]]]
@@ -48,6 +50,10 @@ class Exports:
                 if not (os.path.isabs(name) or ".." in name.split("/"))
             }
 
+    @property
+    def is_outdated(self) -> bool:
+        return any(_OUTDATED in marks for marks in (self.marks or {}).values())
+
     def begin(self) -> None:
         """Without a record, the next job would take the run for one of an earlier format."""
         if self.marks == {}:
@@ -72,6 +78,9 @@ class Exports:
             made.remove()  # A kill may have left it.
             if new := _make(made, lambda folder: write(folder.url)):
                 self._put_in_place(made, new)
+            elif self.marks and not self.is_outdated:
+                record = {name: [*marks, _OUTDATED] for name, marks in self.marks.items()}
+                self._record.write(json.dumps(record).encode())
 
     def _put_in_place(self, made: Location, new: Marks) -> None:
         root, old = self._root, self.marks or {}
@@ -115,8 +124,13 @@ class BestFolder:
 
     def read(self) -> Best | None:
         """The newest whole export, even if a kill came before it was in its place."""
-        records = filter(None, map(_read_best, (self._folder, self._next)))
-        return max(records, key=lambda best: best.serial, default=None)
+        return self.find()[0]
+
+    def find(self) -> tuple[Best | None, Location]:
+        """The same, with its folder. In this order, a swap between the two reads is not missed."""
+        coming, placed = _read_best(self._next), _read_best(self._folder)
+        is_coming = coming and coming.serial > (placed.serial if placed else 0)
+        return (coming, self._next) if is_coming else (placed, self._folder)
 
     def require_room(self, names: Iterable[str]) -> None:
         """Refuses an export of these files, if it would replace a user's."""
@@ -151,6 +165,16 @@ class BestFolder:
 
     def amend(self, best: Best) -> None:
         _write_best(self._folder, best)
+
+
+def copy_whole(source: Location, files: Marks, target: Location) -> None:
+    """Copies an export to a disk. A file with no marks is taken as it is."""
+    for name, marks in files.items():
+        if os.path.isabs(name) or ".." in name.split("/") or not (source / name).exists():
+            raise DamagedCheckpointError(f"{name} is gone")
+        (source / name).copy_to(target / name)
+        if marks and not _is_among(_mark(target / name), marks):
+            raise DamagedCheckpointError(f"{name} is not as the run wrote it")
 
 
 def _read_best(folder: Location) -> Best | None:
