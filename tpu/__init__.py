@@ -9,6 +9,7 @@ from tpu.backends.tensorflow import startup
 from tpu.binary import define_flags, train_from_flags
 from tpu.jax_model import JaxModel
 from tpu.library import connect, fit
+from tpu.loading import load
 from tpu.task import Task
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ __all__ = [
     "connect",
     "define_flags",
     "fit",
+    "load",
     "train_from_flags",
 ]
 

@@ -22,6 +22,7 @@ _MODEL = "model.keras"
 _WEIGHTS = "model.weights.h5"
 _TRAINABLE = "trainable.npz"
 _NAMES = {"model": _MODEL, "weights": _WEIGHTS, "trainable": _TRAINABLE}
+KINDS = {name: kind for kind, name in _NAMES.items()}
 # h5py reports a cut file by an OSError with no number, and zipfile may seek before its start.
 _OF_DAMAGE = (None, errno.EINVAL)
 
@@ -139,6 +140,7 @@ class Exporter:
                 ):
                     weight.assign(value)
         else:
+            vars(self._model).setdefault("optimizer", None)  # Only `compile` gives it one.
             with internals.uncompiled(self._model):
                 self._model.load_weights(path)
 

@@ -114,13 +114,14 @@ class Stored:
     """A checkpoint that has been read and found whole. It keeps the values if memory allows.
 
     Args:
+        backend: The one that must have written it, or None if any will do.
         read: The back end's.
     """
 
     def __init__(
         self,
         folder: str,
-        backend: str,
+        backend: str | None,
         drivers: Drivers | None,
         read: Callable[[str, Mapping[str, Any], bool], Values],
     ) -> None:
@@ -129,7 +130,8 @@ class Stored:
             self.notes = parse((self._location / _NOTES).read())
         except (FileNotFoundError, ValueError) as error:
             raise DamagedCheckpointError(f"{_NOTES}: {error}") from None
-        _require_own(folder, self.notes.get("backend", "tensorflow"), backend)
+        if backend:
+            _require_own(folder, writer_of(self.notes), backend)
         self._kept: dict[Entry, Any] | None = {}
         entries, room = set(), headroom.room()
         for entry, value in self._values():
@@ -141,6 +143,12 @@ class Stored:
                 self._kept[entry] = value
         self._entries = sorted(entries, key=lambda entry: (entry.index, entry.group))
 
+    @staticmethod
+    def is_in(folder: str) -> bool:
+        """Whether a local checkpoint is of this kind, though perhaps damaged."""
+        names = Location.at(folder).names()
+        return any(name in (_NOTES, "arrays.zip", "variables.index") for name in names)
+
     def private(self, names: Iterable[str]) -> dict[str, bytes]:
         """Those of these files that are there, and that this user may read."""
         found = {}
@@ -151,12 +159,18 @@ class Stored:
 
     def restore(self, state: State, traits: Mapping[Any, Any]) -> None:
         """Checks every shape before it assigns anything, so that a misfit changes nothing."""
-        sides = Side(state.entries, traits), Side(self._entries, self.notes.get("traits"))
-        targets = {source: entry for entry, source in match(*sides, self._folder).items()}
+        state.assign(self.values_for(self.matched(state.entries, traits)), self._folder)
+
+    def matched(self, entries: Iterable[Entry], traits: Mapping[Any, Any]) -> dict[Entry, Entry]:
+        """The stored entry for each of these that has one."""
+        sides = Side(entries, traits), Side(self._entries, self.notes.get("traits"))
+        return match(*sides, self._folder)
+
+    def values_for(self, matched: Mapping[Entry, Entry]) -> Iterator[tuple[Entry, Entry, Any]]:
+        targets = {source: entry for entry, source in matched.items()}
         kept, self._kept = self._kept, None
         values = self._values() if kept is None else (kept.popitem() for _ in range(len(kept)))
-        pairs = ((targets[source], source, value) for source, value in values if source in targets)
-        state.assign(pairs, self._folder)
+        return ((targets[source], source, value) for source, value in values if source in targets)
 
     def _values(self) -> Values:
         yield from self._read(self._folder, self.notes, False)
@@ -166,6 +180,11 @@ class Stored:
                 yield from self._read(part, self.notes, True)
             except FileNotFoundError:
                 raise DamagedCheckpointError(f"its frozen weights, {part!r}, are gone") from None
+
+
+def writer_of(notes: Mapping[str, Any]) -> str:
+    """The name of the back end that wrote a checkpoint."""
+    return notes.get("backend", "tensorflow")
 
 
 def size_of(entries: Iterable[Entry]) -> int:
@@ -184,6 +203,5 @@ def _require_own(folder: str, writer: str, backend: str) -> None:
         raise UsageError(
             f"The checkpoint {folder!r} is of a run on {writer}, and this job is on {backend}. "
             f"Nothing was changed. Go on with KERAS_BACKEND={writer}. Or, to carry the weights "
-            "over, let that run finish, call model.load_weights() on its model.keras, and train "
-            "in a new model_dir."
+            "over, call tpu.load(model, model_dir), and train in a new model_dir."
         )

@@ -1,7 +1,8 @@
 """The files in which a checkpoint keeps the state's arrays.
 
 Arrays that no one process holds are written by each for its own shards, with Orbax. All others go
-into a zip archive as their raw bytes, with the checksum that every member has.
+into a zip archive as their raw bytes, with the checksum that every member has. Those can be read
+where JAX is not installed.
 """
 
 from __future__ import annotations
@@ -12,16 +13,19 @@ import os
 import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
+import ml_dtypes
 import numpy as np
-from jax.experimental import multihost_utils
 
 from budget.errors import DamagedCheckpointError, UsageError, extra
-from tpu.backends.jax.devices import Devices
 from tpu.state.checkpoint import Values, raw
 from tpu.state.matching import Entry
+
+if TYPE_CHECKING:
+    import jax
+
+    from tpu.backends.jax.devices import Devices
 
 ARRAYS = "arrays.zip"
 _SHARDED = "sharded"
@@ -50,7 +54,8 @@ def read(folder: str, notes: Mapping[str, Any], is_a_part: bool) -> Values:
     try:
         with zipfile.ZipFile(path := Path(folder, ARRAYS)) as archive:
             for entry in listed("frozen" if is_a_part else "own"):
-                value = np.frombuffer(archive.read(_slot(entry)), jax.numpy.dtype(entry.dtype))
+                dtype = getattr(ml_dtypes, entry.dtype, entry.dtype)
+                value = np.frombuffer(archive.read(_slot(entry)), dtype)
                 yield entry, value.reshape(entry.shape or ())
     except Exception as error:
         # A flipped bit may make zipfile seek before the start, or take a member for encrypted.
@@ -62,6 +67,8 @@ def read(folder: str, notes: Mapping[str, Any], is_a_part: bool) -> Values:
 
 def write_spread(folder: str, arrays: Mapping[Entry, jax.Array], devices: Devices) -> None:
     """Writes into the chief's `folder`, and returns once every process has."""
+    from jax.experimental import multihost_utils
+
     path = np.frombuffer(os.fsencode(os.path.abspath(folder)).ljust(_MAX_PATH_BYTES, b"\0"), "u1")
     shared = multihost_utils.broadcast_one_to_all(path).astype("u1").tobytes().rstrip(b"\0")
     if not devices.agree([os.path.isdir(shared)])[0]:
@@ -76,6 +83,8 @@ def write_spread(folder: str, arrays: Mapping[Entry, jax.Array], devices: Device
 
 def read_spread(folder: str, shardings: Mapping[Entry, Any]) -> dict[Entry, jax.Array]:
     """With the shardings that they have now."""
+    import jax
+
     specs = {
         _slot(one): jax.ShapeDtypeStruct(one.shape, jax.numpy.dtype(one.dtype), sharding=sharding)
         for one, sharding in shardings.items()
@@ -83,6 +92,16 @@ def read_spread(folder: str, shardings: Mapping[Entry, Any]) -> dict[Entry, jax.
     with _checkpointer() as checkpointer:
         found = checkpointer.restore(os.path.join(os.path.abspath(folder), _SHARDED), specs)
     return {entry: found[_slot(entry)] for entry in shardings}
+
+
+def read_whole(folder: str, spread: Collection[Entry]) -> Values:
+    """On this process's host. Orbax must be asked for all that it has written."""
+    if spread:
+        import jax
+
+        host = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+        for entry, array in read_spread(folder, dict.fromkeys(spread, host)).items():
+            yield entry, np.asarray(array)
 
 
 def _slot(entry: Entry) -> str:
