@@ -26,7 +26,7 @@ setup(
         # An extra, because the client pins an old google-api-python-client.
         "cloud": ["cloud-tpu-client==0.10"],
         "test": [
-            *("grain", "jax", "scipy", "pyte", "pytest>=8", "pytest-xdist"),
+            *("grain", "jax", "optuna", "scipy", "pyte", "pytest>=8", "pytest-xdist"),
             # Emulators of S3 and Cloud Storage, and their clients.
             *("moto[s3]", "flask", "flask-cors", "s3fs", "gcp-storage-emulator", "gcsfs"),
         ],
