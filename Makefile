@@ -8,7 +8,7 @@ CODE = budget tpu tests examples benchmarks setup.py
 # The tests that matter most on the TensorFlow of TPU VMs.
 CORE_TESTS = tests/contract tests/tpu/test_cloud.py tests/tpu/backends/tensorflow/test_tpu_program.py
 
-.PHONY: demo test test-slow test-systems test-jax test-jax-newest test-torch test-accelerator test-tf220 test-tf220-core test-trackers lint wheel-check bench bench-torch finetune
+.PHONY: demo test test-slow test-systems test-jax test-jax-newest test-torch test-accelerator test-tf220 test-tf220-core test-trackers lint wheel-check bench bench-torch bench-learning finetune
 
 demo: .venv/.base
 	.venv/bin/python -m tpu.train --flagfile=configs/digits.cfg
@@ -65,6 +65,10 @@ bench: .venv-bench/.bench
 bench-torch: .venv-torch/.dev
 	for part in speed on_time kills; do .venv-torch/bin/python -m benchmarks.own_loop.$$part || exit; done
 
+# It needs Fashion-MNIST: Debian's dataset-fashion-mnist, or ARGS=--data=FOLDER.
+bench-learning: .venv/.dev .venv-torch/.dev
+	.venv/bin/python -m benchmarks.learning $(ARGS)
+
 finetune: .venv-finetune/.hub
 	.venv-finetune/bin/python examples/finetune.py --flagfile=configs/finetune.cfg $(ARGS)
 
@@ -93,7 +97,7 @@ finetune: .venv-finetune/.hub
 # The light distribution, with no Keras and no TensorFlow.
 .venv-torch/.dev: packaging/core/pyproject.toml
 	$(PYTHON) -m venv .venv-torch
-	.venv-torch/bin/python $(PIP) -e 'packaging/core[torch]' '$(TORCH)' lightning 'transformers[torch]' torchdata pytest pytest-xdist
+	.venv-torch/bin/python $(PIP) -e 'packaging/core[torch]' '$(TORCH)' lightning 'transformers[torch]' torchdata optuna pytest pytest-xdist
 	touch $@
 
 .venv-trackers/.dev: setup.py
