@@ -27,6 +27,7 @@ from budget.timing.durations import format_secs
 _REDRAW_SECS = 0.5
 # The farewell names the wait for input from this share of the training time on.
 _NOTABLE_WAIT = 0.1
+_MOST_LISTED = 5
 
 
 class Display:
@@ -84,7 +85,7 @@ def render(status: Status) -> Table:
     grid.add_column(max_width=72)
     grid.add_row("Run", _progress(status))
     if loop is None:
-        grid.add_row("Step", Text("compiling, and trying loop forms"))
+        grid.add_row("Step", Text("compiling, and trying loop forms or rates"))
         return grid
     step_secs = loop.mean_step_secs or loop.step_secs
     target = f"target {format_secs(loop.target_secs)}" if loop.target_secs else "fixed"
@@ -99,6 +100,7 @@ def render(status: Status) -> Table:
         f"next {loop.next_steps:,}",
         "Input": waited,
         "Train": format_metrics(loop.metrics),
+        "Rate": None if loop.learning_rate is None else f"{loop.learning_rate:.3g}",
         "Eval": f"{format_metrics(evaluation.metrics)} at step {evaluation.step:,}"
         if evaluation
         else "none yet",
@@ -142,9 +144,11 @@ class Console(Recorder):
         self._command, self._trainers_resume = command, trainers_resume
         self._is_named = is_named
         self._display: Display | None = None
+        self._status: Callable[[], Status] | None = None
 
     @contextlib.contextmanager
     def showing(self, status: Callable[[], Status]) -> Iterator[None]:
+        self._status = status
         if not self._is_named:
             logger.info("The run lives in %r. To resume it: %s", self._folder, self._again())
         # With --verbosity=1, a terminal gets the log lines too.
@@ -159,7 +163,9 @@ class Console(Recorder):
         if self._display:
             self._display.refresh()
         elif logger.isEnabledFor(logging.INFO) and not self._trainers_resume:
-            logger.info("%s", loop_line(record))
+            logger.info(
+                "%s", loop_line(record, self._status().time_left if self._status else math.inf)
+            )
 
     def evaluation(self, record: EvalRecord, added: Mapping[str, float]) -> None:
         if not self._display:
@@ -175,7 +181,7 @@ class Console(Recorder):
         """Says why the job stopped, the result, where the files are, and how to go on.
 
         Args:
-            is_paced: Whether the run follows a `BudgetSchedule`.
+            is_paced: Whether the rate has followed the run's time budget.
         """
         if not logger.isEnabledFor(logging.INFO):
             return
@@ -184,10 +190,12 @@ class Console(Recorder):
         share = (result.input_wait_secs or 0.0) / (result.time_secs["train"] or 1.0)
         trained = f"{result.goodput:.0%} of it training"
         trained += f", and {share:.0%} of that waiting for input" if share >= _NOTABLE_WAIT else ""
+        lack = "" if any(name.startswith("val_") for name in result.metrics) else "not evaluated"
         lines = [
             f"{verb} at step {result.step:,}{epoch}: {result.stop_reason}.",
-            f"  Result  {format_metrics(result.metrics) or 'not evaluated'}",
+            f"  Result  {', '.join(filter(None, [format_metrics(result.metrics), lack]))}",
             *([f"  Best    {best_line(result.best)}"] if result.best else []),
+            *(f"  {line}" for line in _of_the_rate(result)),
             f"  Time    {format_secs(result.elapsed_secs)}, {trained}",
             *([f"  Exact   no. {result.changes[-1]}"] if result.changes else []),
             f"  Files   {printable(result.model_dir)}",
@@ -198,7 +206,8 @@ class Console(Recorder):
 
     def _advice(self, result: Result, is_paced: bool) -> str:
         if result.exit_status == Stop.NON_FINITE.status:
-            return "look for bad input or too high a learning rate"
+            more = "a larger --rewind" if result.options.get("rewind") else "--rewind=3"
+            return f"look for bad input or too high a learning rate, or go on with {more}"
         if not result.finished:
             how = "go on" if result.exit_status == OUT_OF_TIME_STATUS else "resume"
         elif is_paced or result.stop_reason == "total_time_budget":
@@ -216,7 +225,16 @@ class Console(Recorder):
         return printable(shlex.join(part.replace("{model_dir}", folder) for part in self._command))
 
 
-def loop_line(record: LoopRecord) -> str:
+def _of_the_rate(result: Result) -> Iterator[str]:
+    for won in (trial for trial in result.trials if trial["outcome"] == "won"):
+        rate = f"{won['learning_rate']:g}, " if won["learning_rate"] else ""
+        yield f"Rate    {rate}{won['factor']:.3g} times the code's, by {len(result.trials)} trials"
+    if result.rewinds:
+        steps = ", ".join(f"{one['step']:,}" for one in result.rewinds[-_MOST_LISTED:])
+        yield f"Rewinds {len(result.rewinds)}, for trouble at step {steps}"
+
+
+def loop_line(record: LoopRecord, time_left: float) -> str:
     fields = {
         "target_runtime": format_secs(record.target_secs) if record.target_secs else "fixed",
         "last_runtime": format_secs(record.loop_secs),
@@ -229,6 +247,8 @@ def loop_line(record: LoopRecord) -> str:
         "next_steps": record.next_steps,
     }
     parts = [f"step={record.step}", format_metrics(record.metrics)]
+    parts += [] if record.learning_rate is None else [f"learning_rate={record.learning_rate:.3g}"]
+    parts += [f"time_left={format_secs(max(0.0, time_left))}"] if time_left < math.inf else []
     parts += [f"{name}={value}" for name, value in fields.items()]
     if record.input_wait_secs is not None:
         parts += [f"input_wait={format_secs(record.input_wait_secs)}"]

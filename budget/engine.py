@@ -84,7 +84,7 @@ class Engine:
         Raises:
             Stopped: After the save that follows a signal, a pause or a lost device.
             KeyboardInterrupt: In its place, after Ctrl-C.
-            DivergedError: If the weights are not finite, or the loss stays so.
+            DivergedError: If the weights are not finite, the loss stays so, or no rewind is left.
         """
         if not self._parts.calls.has("train"):
             raise UsageError(f"runner: {type(self.runner).__name__} has no train().")
@@ -219,12 +219,17 @@ class Engine:
 
     @property
     def budget_share(self) -> float:
-        """From 0 to 1: what is spent of the run's time or of its steps, whichever is more."""
-        return self._parts.state.share_line[0]
+        """From 0 to 1: what is spent of the run's time or of its steps, whichever ends first."""
+        return self._parts.state.pace.share_after(0)
 
     @property
     def budget_share_per_step(self) -> float:
-        return self._parts.state.share_line[1]
+        return 1 / self._parts.state.pace.span
+
+    @property
+    def rate_factor(self) -> float:
+        """What the optimizers' own rates are multiplied by in the next step."""
+        return self._parts.state.pace.factor_after(0)
 
     def era_of(self, metric: str) -> int:
         """It rises when the validation data or the loss has changed, and old scores are void."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -71,7 +70,7 @@ class Run:
         self._means, self._has_data = runner.means, False
         self._last_log: int | None = None
         self._in_hand: Any = END
-        self._loop_began = 0
+        self._is_trial = False
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as block:
@@ -140,13 +139,25 @@ class Run:
 
     @property
     def share(self) -> float:
-        """From 0 to 1: what is spent of the run's steps or of its time, whichever is more."""
-        engine, last = self._engine, self._engine.max_iters
-        if last and engine.budget_share_per_step == 1 / last:
-            return self.step / last
-        self._runner.is_paced |= engine.time_limit < math.inf
-        steps = self.step - engine.progress.step
-        return min(1.0, engine.budget_share + steps * engine.budget_share_per_step)
+        """From 0 to 1: what is spent of the run's steps or of its time, whichever ends first."""
+        if self._in_hand is END:
+            return self._engine.budget_share
+        pace = self._runner.present_pace
+        self._runner.is_paced |= pace.follows_the_clock
+        return pace.share_after(self._runner.steps_in_hand)
+
+    @property
+    def rate_factor(self) -> float:
+        """What this step's learning rate is to be multiplied by. Optimizers in `state` have it."""
+        if self._in_hand is END:
+            return self._engine.rate_factor
+        self._runner.reads_the_factor = True
+        return self._runner.factor
+
+    @property
+    def is_trial(self) -> bool:
+        """Whether this step will be undone, as those are that try a rate or seek a bad batch."""
+        return self._is_trial
 
     @property
     def time_left(self) -> float:
@@ -165,18 +176,22 @@ class Run:
         if self._block is None:
             raise UsageError("The batches were read outside the block. Expected the loop in it.")
         job.start()
-        if (plan := job.next_loop()) and plan.ends_with_a_pass:
-            runner.require_equal_epochs()
+        plan, is_checked = job.next_loop(), False
         optimizers, read = runner.optimizers, batches.read
         stepped, updates = optimizers.stepped, optimizers.updates
         while plan:
-            self._loop_began, runner.is_interrupted = runner.step, False
+            if plan.ends_with_a_pass and not is_checked:
+                runner.require_equal_epochs()
+            is_checked |= plan.ends_with_a_pass
+            self._is_trial, scale = plan.is_a_trial, runner.begin_loop()
             for count in range(plan.steps):  # Each call here would cost a small step 0.3%.
                 if (batch := read()) is END:
                     if batches.error or (count and plan.ends_with_a_pass):
                         break
                     if (batch := batches.begin_pass()) is END:
                         break
+                if scale:
+                    scale()
                 self._in_hand = batch
                 yield batch
                 self._in_hand = END
@@ -189,6 +204,7 @@ class Run:
                 if runner.is_interrupted:
                     break
             plan = job.next_loop(self._end_loop())
+        self._is_trial = False
         job.finish()
 
     def _end_loop(self) -> Loop:
@@ -197,7 +213,7 @@ class Run:
         batches.look_ahead()
         if batches.error and (runner.cluster.size > 1 or not runner.step):
             raise batches.error  # The others wait in a step, or there is nothing to save.
-        return runner.end_loop(runner.step - self._loop_began)
+        return runner.end_loop()
 
     def _after_a_break(self) -> Loop:
         """The batch in hand is a step, unless it lacks the log or the update that others had."""
@@ -205,6 +221,11 @@ class Run:
             raise UsageError(
                 "The block has ended before its loop has. Expected "
                 "`for batch in run.batches(data):` in it, and that loop's errors to leave it."
+            )
+        if self._is_trial:
+            raise UsageError(
+                "The loop was left within a trial, whose steps do not count. Expected max_steps "
+                "or another end, or `break` only where run.is_trial is false."
             )
         runner, updates = self._runner, self._runner.optimizers.updates
         has_shown_steps = self._last_log is not None or updates[-1]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from budget.errors import UsageError
 from budget.hooks import AnyEngine
 from budget.overrides import overrides
+from budget.pace import Pace
 from budget.stages import Stage
 
 
@@ -29,6 +31,7 @@ class Loop:
         input_wait_secs: How long the steps waited for their batches, if that is measured.
         pause_secs: How long a step may be held up now and then, as by opening the next pass.
         state_grew: Whether there is more to save from now on, so that a save is timed again.
+        own_loss: The mean loss of these steps alone, where `metrics` cover earlier ones too.
     """
 
     steps: int
@@ -40,6 +43,15 @@ class Loop:
     input_wait_secs: float | None = None
     pause_secs: float = 0.0
     state_grew: bool = False
+    own_loss: float | None = None
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether its `loss` is or, with none, each metric whose name ends so."""
+        names = (
+            ["loss"] if "loss" in self.metrics else [x for x in self.metrics if x.endswith("loss")]
+        )
+        return not self.steps or all(math.isfinite(self.metrics[name]) for name in names)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +81,8 @@ class Runner:
             Saves, stops and evaluations by the clock wait for the update.
         steps_per_update: How many steps such an update takes, as far as is known.
         own_step: For a trainer that has restored itself: the step from which it goes on.
+        own_last_step: For a trainer that decides where it ends: that step, if it is known.
+        scales_rate: Whether the steps follow the factor that `pace` gives.
         validation_steps: The number of validation batches, if it is known.
         is_chief: Whether this worker writes the run's files.
         self_checked_files: Patterns for the files of a checkpoint whose checksums `verify` checks
@@ -84,6 +98,8 @@ class Runner:
     pending_steps: int = 0
     steps_per_update: int = 1
     own_step: int | None = None
+    own_last_step: int | None = None
+    scales_rate: bool = False
     validation_steps: int | None = None
     is_chief: bool = True
     self_checked_files: Sequence[str] = ()
@@ -140,7 +156,7 @@ class Runner:
         """Raises `DamagedCheckpointError` if `restore` could not read `folder`."""
 
     def restore(self, folder: str) -> None:
-        """Reads what `save` wrote."""
+        """Reads what `save` wrote. With `rewind` or `tune_rate`, it also comes in mid-job."""
         raise UsageError(
             f"{type(self).__name__} has no restore(), so the run in this model_dir cannot be "
             "resumed. Give it save() and restore(), or choose a new model_dir."
@@ -181,6 +197,22 @@ class Runner:
 
     def prepare(self, engine: AnyEngine) -> None:
         """Does the one-off work before this job's first step, such as compiling."""
+
+    def pace(self, pace: Pace) -> None:
+        """Says, before each loop, what share is spent and what the rates are multiplied by."""
+
+    def skip(self, steps: int) -> Loop:
+        """Passes over the batches of so many steps, which then count as done. `rewind` needs it."""
+        raise NotImplementedError
+
+    def why_not_anneal(self) -> str | None:
+        """Why the rate cannot follow the factor alone, if there is a reason."""
+        return None if self.scales_rate else "the runner has no pace(), or scales_rate is not set"
+
+    def why_not_go_back(self) -> str | None:
+        """Why `restore` and `seek` cannot take it back in mid-job, if there is a reason."""
+        lacks = [x for x in ("save", "restore", "seek") if not overrides(self, Runner, x)]
+        return f"the runner has no {lacks[0]}()" if lacks else None
 
     def reset_metrics(self) -> None:
         """Starts the training metrics afresh: before each loop, or each epoch if they count."""

@@ -17,6 +17,8 @@ from budget.job.planner import Plan
 from budget.options.config import Config
 from budget.own_loop.driven import DrivenRunner
 from budget.own_loop.optimizers import first_rate
+from budget.own_loop.scaling import TorchRates
+from budget.pace import SET_BY_ANOTHER
 from budget.progress import Progress
 from budget.runner import Loop
 from budget.stops import Stop
@@ -25,7 +27,7 @@ from budget.timing.clock import Clock
 from budget.triggers import Trigger
 
 _OPTIONS = (
-    *("model_dir", "deadline", "total_time_budget", "reserve"),
+    *("model_dir", "deadline", "total_time_budget", "reserve", "anneal"),
     *("target_loop_secs", "steps_per_loop", "stall_timeout"),
 )
 
@@ -57,6 +59,11 @@ class TrainerRunner(DrivenRunner):
         self.is_busy = self.is_warm = False
         self.saved_step: int | None = None
         self._model = model
+
+    @property
+    def rates(self) -> TorchRates:
+        """A trainer may have wrapped an optimizer in one of its own."""
+        return TorchRates(getattr(one, "optimizer", one) for one in self.optimizers)
 
     @property
     def step(self) -> int:
@@ -179,6 +186,9 @@ class Driver:
         )
         self.runner, self.result, self._replaced = runner, None, contextlib.ExitStack()
         self._replaced.enter_context(torch_loaders.workers_sheltered())
+        self._peak = first_rate(runner.optimizers)
+        if engine.config.anneal:  # The trainer saves when it will, and must save the peak.
+            self._replaced.enter_context(runner.rates.scaled_in_steps(self._factor))
         self._pause_secs = self._saving_secs = 0.0
         self._plan: Plan | None = None
         self._evaluating_since: float | None = None
@@ -187,6 +197,13 @@ class Driver:
             engine.job.expect_saves(later_saves)
             engine.job.start()
             self._go_on(None)
+
+    def _factor(self) -> float:
+        if not (self.runner and self._plan):
+            return 1.0
+        if self._engine.config.anneal and first_rate(self.runner.optimizers) != self._peak:
+            raise UsageError(SET_BY_ANOTHER.format("the model or a callback"))
+        return self.runner.present_pace.factor_after(self.runner.step - self._plan.first_step)
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Until `unwrap`, that method calls `wrapper` with itself and its arguments."""
@@ -282,7 +299,7 @@ class Driver:
             steps,
             metrics,
             compiled=is_first,
-            learning_rate=rate,
+            learning_rate=rate and rate * runner.present_pace.factor_after(steps),
             pause_secs=self._pause_secs,
             state_grew=is_first,
         )

@@ -130,6 +130,16 @@ class _Transformers(TrainerRunner):
         self._trainer, self._clock, sets = trainer, clock, trainer.eval_dataset
         self._sets = sets if isinstance(sets, dict) else {None: sets}
         self.validation_steps = 1 if all(map(length_of, self._sets.values())) else None
+        self.own_last_step = trainer.state.max_steps
+
+    def why_not_anneal(self) -> str | None:
+        rules = getattr(
+            getattr(x := self._trainer.lr_scheduler, "scheduler", x), "lr_lambdas", None
+        )
+        steps = (0, 1, self._trainer.state.max_steps - 1)
+        if rules and all(rule(step) == 1 for rule in rules for step in steps):
+            return None
+        return "the trainer's scheduler sets the rate too. Give lr_scheduler_type='constant'"
 
     @property
     def step(self) -> int:

@@ -187,6 +187,7 @@ class NumpyBackend(Backend):
         settings={},
         caveats=(),
         finalize=bool,
+        scales_rate=False,
     )
 
     def __init__(self, spend=id, rates=(), draws_other_numbers=False):

@@ -114,6 +114,18 @@ class Feed:
         self.source.set_state(data, files if all_have_them else {})
         self.move_to_its_place()
 
+    def forget_the_place(self) -> None:
+        """Lets `restore` come again, in a job that goes back."""
+        self._close_the_cursor()
+        if not self.source.can_go_back:
+            vars(self).pop("source").close()
+        self.batches, self._error = 0, None
+        self._has_moved = self._has_ended = self._is_in_a_later_pass = False
+
+    def skip(self, count: int) -> None:
+        self._skip(count, self._step + count)
+        self._step += count
+
     def move_to_its_place(self) -> None:
         """Does what can be done at once, unless it has. `replay` does the rest."""
         if not self._has_moved:

@@ -22,7 +22,8 @@ class JaxModel:
             replaces it, and uses up the arrays of the loop before. Those given here stay valid.
         train_step: `(state, batch) -> (state, metrics)`. The metrics are a dictionary of this
             batch's means, with `loss`. If it has an argument `budget_share`, that is the share of
-            the run's time budget that is spent, from 0 to 1.
+            the run's time budget that is spent, from 0 to 1. An argument `rate_factor` is what its
+            learning rate is to be multiplied by: see `anneal`.
         eval_step: `(state, batch) -> metrics`.
     """
 

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from budget import Engine, Loop, Runner, Stage
 from budget.errors import UsageError
 from budget.log import logger
+from budget.pace import SET_BY_ANOTHER, Pace
 from budget.runner import Checksum
 from budget.timing.clock import Clock
 from tpu import race
 from tpu.backends.protocols import Backend, Program, Ran
+from tpu.data.iterables import Iterated
 from tpu.feed import Feed
 from tpu.metrics import Logs
 from tpu.options import FitOptions
@@ -56,6 +61,9 @@ class TaskRunner(Runner):
         self.callback_caveats: Sequence[str] = ()
         self._engine: Engine | None = None
         self._stored: Stored | None = None
+        self._pace = Pace()
+        self._peaks: list[float] | None = None  # The rates that this stage is annealed from.
+        self._counted: Sequence[float] | None = 0, 0.0  # The steps in the metrics, and their loss.
         self._stages_entered = 0
         self._form: str | None = None
         self._stored_form: str | None = None
@@ -92,6 +100,21 @@ class TaskRunner(Runner):
         return self._trainee.follows_the_budget
 
     @property
+    def scales_rate(self) -> bool:  # type: ignore[override]
+        return self._trainee.scales_rate
+
+    def why_not_anneal(self) -> str | None:
+        return self._trainee.why_not_anneal()
+
+    def why_not_go_back(self) -> str | None:
+        if isinstance(data := self.backend.inputs.train, Iterated) and data.is_read_once:
+            return (
+                "`train` is a generator, which cannot be read again. Give a function from a step "
+                "to the batches from there on, or an object whose __iter__ starts over"
+            )
+        return None
+
+    @property
     def can_interrupt(self) -> bool:
         return self._cluster.can_leave_a_loop
 
@@ -121,6 +144,7 @@ class TaskRunner(Runner):
         for name in ("program", "_saves"):
             vars(self).pop(name, None)
         self._is_compiled = self._has_trained = False
+        self._peaks = None
         self.validation.forget_traces()
 
     def restore(self, folder: str) -> None:
@@ -128,8 +152,12 @@ class TaskRunner(Runner):
             self.verify(folder)
         stored, self._stored = self._stored, None
         assert stored
-        self._form = self._stored_form = stored.notes["loop_form"]
-        with self._host_call():
+        self._counted = stored.notes.get("counted")
+        with self._training_call():
+            if self._engine:  # The job goes back, and keeps its compiled loop.
+                self.feed.forget_the_place()
+            else:
+                self._form = self._stored_form = stored.notes["loop_form"]
             self.feed.restore(stored)
             self.program.set_state(stored.notes)
             stored.restore(self.program.state, self.program.traits)
@@ -139,7 +167,7 @@ class TaskRunner(Runner):
     def seek(self, step: int) -> Iterator[int]:
         with self._host_call():
             self.feed.move_to_its_place()
-            self._settle_the_form()
+            self.program.follow(self.feed.source) if self._engine else self._settle_the_form()
             yield from self.feed.replay(step)
             if self._form and not self.feed.has_begun:
                 self.feed.open()  # Data that cannot serve is refused before anything is written.
@@ -170,6 +198,7 @@ class TaskRunner(Runner):
                 self.program.use(self._form)
             logger.info("Loop form: %s.", self.describe()["loop_form"])
             self._run(0)
+            self._peaks = self._trainee.own_rates() if engine.config.annealer else None
             self.program.metrics()
 
     # Training and evaluating.
@@ -178,6 +207,10 @@ class TaskRunner(Runner):
         # XLA may compile only once a step runs, and the input's queues are still filling.
         is_first, self._has_trained = not self._has_trained, True
         with self._training_call():
+            if self._pace.anneals and self._trainee.own_rates() != self._peaks:
+                return Loop(
+                    0, error=UsageError(SET_BY_ANOTHER.format("a callback, a hook or the step"))
+                )
             with self._may_hang(trains=True):
                 ran = self._run(steps)
             metrics, rates = self.program.metrics()
@@ -187,7 +220,26 @@ class TaskRunner(Runner):
             self.logs.training = metrics
         metrics = metrics | rates
         rate, compiled = metrics.pop("learning_rate", None), is_first or ran.compiled
-        return Loop(ran.steps, metrics, compiled, ran.ended, rate, ran.error, ran.waited_secs)
+        loop = Loop(ran.steps, metrics, compiled, ran.ended, rate, ran.error, ran.waited_secs)
+        return dataclasses.replace(loop, own_loss=self._own_loss(ran.steps, metrics.get("loss")))
+
+    def _own_loss(self, steps: int, mean: Any) -> float | None:
+        """The metrics may run on over a whole epoch, which would hide a jump."""
+        if not (steps and self._counted and mean is not None):
+            return None
+        count, before = self._counted
+        self._counted = count + steps, float(np.mean(mean))
+        return self._counted[1] + (self._counted[1] - before) * count / steps
+
+    def pace(self, pace: Pace) -> None:
+        self._pace = pace
+        if pace.anneals and self._peaks is None:
+            self._peaks = self._trainee.own_rates()
+
+    def skip(self, steps: int) -> Loop:
+        with self._training_call():
+            self.feed.skip(steps)
+        return Loop(steps)
 
     def _run(self, steps: int) -> Ran:
         program, form = self.program, self._form
@@ -195,13 +247,13 @@ class TaskRunner(Runner):
         if not self._is_compiled:
             program.compile(form, self._engine)
             self._is_compiled = True
-        if self._engine:
-            self._trainee.pace(self._engine)
+        self._trainee.pace(self._pace)
         return self.feed.run(functools.partial(program.run, form), steps)
 
     def reset_metrics(self) -> None:
         with self._training_call():
             self.program.reset_metrics()
+        self._counted = 0, 0.0
 
     def look_ahead(self) -> None:
         with self._host_call():
@@ -267,6 +319,7 @@ class TaskRunner(Runner):
             **data,
             "traits": self.program.traits,
             **self.program.get_state(),
+            "counted": self._counted,
             "stages_entered": self._stages_entered,
             "loop_form": self._form if at_a_hang or self.feed.has_begun else None,
             "settings": self._trainee.settings,

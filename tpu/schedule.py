@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -19,8 +19,8 @@ class BudgetSchedule(LearningRateSchedule):
     """A learning rate that follows the share of the time budget that is spent.
 
     It rises from 0 to `peak` during the warm-up, then falls to `floor` as the time runs out. The
-    budget is `total_time_budget` if there is one, else the first job's limit. A run that uses it
-    depends on timing, by design.
+    budget is `total_time_budget` if there is one, else the first job's limit. Where steps end the
+    run first, it follows those. `anneal=True` does the same with no schedule to write.
 
     >>> optimizer = keras.optimizers.Adam(BudgetSchedule(3e-3, warmup=0.05, decay="cosine"))
 
@@ -63,29 +63,10 @@ class BudgetSchedule(LearningRateSchedule):
             raise UsageError(f"BudgetSchedule warmup: expected from 0 to below 1, got {warmup}.")
         self.peak, self.warmup, self.decay = peak, warmup, decay
         self.floor, self.decay_steps = floor, decay_steps
-        self._make_variables()
-
-    def _make_variables(self) -> None:
-        # Variables, so that the rate changes at each step of a loop and nothing is traced again.
-        self._first_step = keras.Variable(0, dtype="int", trainable=False, name="budget_first_step")
-        self._line = keras.Variable(
-            [0.0, 0.0], dtype="float32", trainable=False, name="budget_share_line", autocast=False
-        )
-
-    def twin(self) -> BudgetSchedule:
-        """The same schedule for another optimizer, whose count may run differently."""
-        twin = copy.copy(self)
-        BudgetSchedule._make_variables(twin)
-        return twin
-
-    def pace(self, step: Any, share: float, share_per_step: float) -> None:
-        """Says that `share` is spent at the optimizer's `step`. The runner does, at each loop."""
-        self._first_step.assign(ops.cast(step, self._first_step.dtype))
-        self._line.assign([share, share_per_step])
+        self.share: Callable[[], Any] = float  # A run puts its own in its place.
 
     def __call__(self, step: Any) -> Any:
-        steps = ops.cast(ops.cast(step, self._first_step.dtype) - self._first_step, "float32")
-        return self.at_share(self._line[0] + steps * self._line[1])
+        return self.at_share(self.share())
 
     def at_share(self, share: Any) -> Any:
         """The rate once `share` of the budget is spent."""

@@ -76,3 +76,9 @@ if hasattr(signal, "sigwaitinfo"):  # After the hooks of `signals`, which so kee
     os.register_at_fork(
         before=_before_fork, after_in_parent=_in_the_parent, after_in_child=_in_the_child
     )
+
+
+def end_the_workers(data: Any) -> None:
+    """Persistent ones. A loader draws their seeds only as it starts them, as in a new job."""
+    if is_loader(data) and data.persistent_workers:
+        data._iterator = None

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from budget import triggers
 from budget.errors import UsageError, shown
+from budget.health import LAST_STEPS
 from budget.hooks import Hook, HookList
 from budget.job.state import RunState
 from budget.log import logger
@@ -135,6 +137,12 @@ class Agenda:
             return Stop.SHARES_SPENT
         return Stop.MAX_STEPS if stage.steps else Stop.MAX_EPOCHS
 
+    def end_at(self, step: int, stop: Stop) -> None:
+        """For this job alone."""
+        self._ends = {stop: triggers.MaxIteration(max(1, step))} | {
+            other: end for other, end in self._ends.items() if other is not stop
+        }
+
     def _limit_reached(self, before: Progress, after: Progress) -> Stop | None:
         return next((stop for stop, end in self._ends.items() if end.fires(before, after)), None)
 
@@ -245,6 +253,7 @@ class Agenda:
             ("epoch", _EACH_EPOCH if self.listens_to_epochs else None),
         ]
         cuts = [(trigger.next_step(now), name) for name, trigger in named if trigger]
+        cuts += self._cuts_for_the_rate_and_rewinds()
         for hook in self.hooks_that_force_single_steps():
             cuts.append((now.step + 1, f"hook:{hook.name}"))
         early = self._hooks.at("before_train_iter")
@@ -254,6 +263,18 @@ class Agenda:
                 cuts.append((step - (hook in early), f"hook:{hook.name}"))
         known = [(max(1, step - now.step), name) for step, name in cuts if step is not None]
         return min(known, key=lambda cut: cut[0], default=None)
+
+    def _cuts_for_the_rate_and_rewinds(self) -> Iterator[tuple[int, str]]:
+        state, step = self._state, self._state.position.step
+        if self._config.annealer and state.position.step_secs is None:
+            yield step + 1, "anneal"  # The rate cannot follow the clock until a step is timed.
+        if (ahead := state.steps_before_a_skip(step)) < math.inf:
+            yield step + int(ahead), "rewind"
+        if self._config.rewind:
+            # A blow-up shows only between loops: so the first double, and the last is short.
+            yield step + state.health.steps, "rewind"
+            if (last := state.last_step(stages=1)) and step < last - LAST_STEPS:
+                yield last - LAST_STEPS, "rewind"
 
     def hooks_before_step(self) -> list[Hook]:
         now = self._state.position.progress

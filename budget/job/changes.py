@@ -16,9 +16,10 @@ from budget.stages import Stage
 from budget.text import printable
 
 # These differ from job to job as a matter of course.
-_OF_ONE_JOB = ("model_dir", "deadline")
+_OF_ONE_JOB = ("model_dir", "deadline", "anneal")  # The last is compared as a setting.
 # Format 2 knew a function by a checksum of its bytecode, which nothing can be compared with now.
 _OF_BYTECODE = re.compile(r"(?<![\w>])(?!items )[A-Za-z_<][\w>]* #[0-9a-f]{8}")
+_OF_A_RATE = re.compile(r"(learning_rate|\blr)\W*$")
 # Another machine or precision may move a score by this share.
 _SCORE_TOLERANCE = 0.05
 
@@ -44,10 +45,13 @@ class Changes:
         plain: dict[str, Any] = {
             f"the length of stage {n}": _length(s) for n, s in enumerate(state.stages[:-1], 1)
         }
+        plain["anneal"] = bool(state.config.annealer)
+        plain["the step at which the rate reaches 0"] = state.config.annealer and state.last_step()
         plain |= {name: one for name, one in given.items() if not isinstance(one, Checksum)}
         settings = json.loads(json.dumps(plain))
         stored = state.position.settings.items()
         before = {name: one for name, one in stored if not _OF_BYTECODE.search(str(one))}
+        before = {"anneal": False} | before if state.is_resumed else before
         known = {name: value for name, value in settings.items() if value is not None}
         state.settings_read({**settings, **before, **known})
         self._has_checksums = any(isinstance(one, Checksum) for one in given.values())
@@ -56,6 +60,8 @@ class Changes:
             for name, old, new in _differences(before, known)
             if old is not None
         }
+        if any(map(_OF_A_RATE.search, found)):
+            state.rate_edited()
         self._take_on(given, found | self._differing(given))
 
     def take_stock(self, evaluate: Evaluate | None = None) -> None:

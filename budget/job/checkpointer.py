@@ -12,18 +12,20 @@ import os
 import tempfile
 import threading
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from budget.control.agreement import MOST_GATHERED_BYTES
+from budget.errors import UsageError
 from budget.health import NotFiniteError
 from budget.job.changes import Changes
 from budget.job.context import Context, Write, fill
 from budget.job.reporting import Reporter
 from budget.job.state import Position
 from budget.log import logger
+from budget.status import Phase
 from budget.store import arrays, checksums
 from budget.store.checkpoints import PARTS, Checkpoint
 from budget.store.files import Location
@@ -33,6 +35,7 @@ from budget.timing.reserve import Work
 from budget.triggers import Auto
 
 _SAVING = "save a checkpoint in"
+_ASIDE = ".aside-"
 # The name of the runner's `worker_state` among the states of the hooks. No hook can have it.
 RUNNER = ""
 # The hooks' state is looked at this often, or less if that would take over this share of the time.
@@ -92,7 +95,8 @@ class Checkpointer:
     def verify(self, checkpoint: Checkpoint) -> None:
         """One that the runner cannot reach in its store is downloaded for it, once."""
         job, folder = self._job, checkpoint.folder
-        logger.info("Checking the checkpoint %r.", folder.url)
+        if job.state.phase is Phase.STARTING:
+            logger.info("Checking the checkpoint %r.", folder.url)
         is_in_reach = folder.is_local or job.runner.reaches(folder.url)
         self._download = None if is_in_reach else tempfile.TemporaryDirectory()
         for name in [folder.name, *(f"{PARTS}/{part}" for part in checkpoint.parts)]:
@@ -131,20 +135,65 @@ class Checkpointer:
         health.note_sound_weights(position.step)
         health.warn_of_a_jump(position.loss)
         self._changes.take_stock()
+        # The newest checkpoint up to this step stays. A rewind wants one before the last good loop.
+        keep = health.good_step if health.bad_loops else None
+        keep = health.good_step - 1 if job.config.rewind else keep
         with job.calls.busy("checkpoint"):
             encoded = self._state(job.hooks.get_state(), self.store_parts())
             write = self._snapshot() if behind and job.calls.has("background_save") else None
         with job.writing(_SAVING):
             if write:
-                commit = functools.partial(self._commit, encoded.copy(), write, health.step_to_keep)
+                commit = functools.partial(self._commit, encoded.copy(), write, keep)
                 self._begin_behind(commit, began)
             else:
-                self._commit(encoded, job.calls.save, health.step_to_keep)
+                self._commit(encoded, job.calls.save, keep)
                 secs = job.clock.now() - began
                 self._note(secs, lost_secs=secs)
-                logger.info("Saved step %d in %s.", position.step, format_secs(secs))
+                if not job.state.is_tuning:
+                    logger.info("Saved step %d in %s.", position.step, format_secs(secs))
         self.saved = position
         job.spacing.nothing_to_lose(job.ledger.elapsed_secs)
+
+    def newest_up_to(self, step: int) -> Checkpoint:
+        """Of the stage that is open. If none is that early, its earliest."""
+        job, first = self._job, self._job.state.position.stage_start_step
+        self._land()
+        job.workers.all("that the chief has saved", True)
+        with job.calls.busy(), job.folder.explained("read"):
+            kept = {at: one for at, one in job.folder.checkpoints.kept() if at >= first}
+            found = max((at for at in kept if at <= step), default=min(kept, default=-1))
+            topic = "the checkpoint to go back to"
+            if not 0 <= job.workers.least(topic, found) == job.workers.most(topic, found):
+                raise UsageError(
+                    f"{job.config.rewinder}: the checkpoint to go back to is gone from "
+                    f"{job.folder.root.url!r}, or some worker cannot see it."
+                )
+            return job.folder.checkpoints.read(kept[found])
+
+    def save_aside(self, name: str, step: int) -> Checkpoint:
+        """Saves a runner that is at `step`, for this job alone to go back to. See `asides`."""
+        job, checkpoints = self._job, self._job.folder.checkpoints
+        state = self._state(job.hooks.get_state(), self.store_parts())
+        place = checkpoints.root / f"{_ASIDE}{name}"
+        state = dataclasses.replace(state, values={**state.values, "step": step})
+        with job.writing(_SAVING), job.own(place) as folder:
+            folder.remove()
+            checkpoints.write(folder, state, functools.partial(self._fill, job.calls.save))
+        job.workers.all("that the chief has saved", True)
+        with job.calls.busy(), job.folder.explained("read"):
+            return checkpoints.read(place)
+
+    @contextlib.contextmanager
+    def asides(self) -> Iterator[None]:
+        """What is saved aside in the block goes at its end, with any that a kill has left."""
+        yield
+        job, root = self._job, self._job.folder.checkpoints.root
+        job.workers.all("that all have read", True)
+        if job.runner.is_chief:
+            with job.writing("write to"):
+                for name in root.names():
+                    if name.startswith(_ASIDE):
+                        (root / name).remove()
 
     def note_own_save(self, step: int, secs: float) -> None:
         """A trainer has saved by itself. The run's own state follows, so that a kill loses none."""

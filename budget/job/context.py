@@ -54,7 +54,7 @@ class Context:
         self.ledger = Ledger(clock, began)
         self.reserve = Reserve(host.exit_secs + (config.reserve or 0.0))
         self.deadline = Deadline(clock, began, self.reserve, config.time_budget, config.deadline)
-        self.spacing = Spacing()
+        self.spacing = Spacing(rewinds=bool(config.rewind))
 
         root = Location.at(config.model_dir or new_folder(clock), host.drivers)
         self.folder = RunFolder(root, config.keep_checkpoints, clock)
@@ -66,7 +66,7 @@ class Context:
         self.calls = RunnerCalls(self.runner, clock, self.ledger, self.watch)
         self.workers = self.calls.workers
 
-        self.state = RunState(config, self.stages, self.ledger)
+        self.state = RunState(config, self.stages, self.ledger, self.runner.own_last_step)
         self.hooks = HookList()
         self.hook_calls = HookCalls(self.engine, self.hooks, self.state, self.calls, self.inbox)
         self.agenda = Agenda(self.state, self.hooks, self.stop_when)

@@ -183,7 +183,8 @@ class Job:
                 stop = _lost(error)
             result = job.reporter.end(stop, closing.exit_status(stop))
         if job.runner.is_chief:
-            job.reporter.console.farewell(result, is_paced=job.state.is_paced)
+            is_paced = job.state.is_paced and job.state.pace.follows_the_clock
+            job.reporter.console.farewell(result, is_paced=is_paced)
         return result
 
     def _train_and_close(self, history: History, closing: Finish) -> Generator[None, None, Stop]:

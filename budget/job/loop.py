@@ -6,6 +6,8 @@ import dataclasses
 import math
 from collections.abc import Generator
 
+from budget.job import rewinding, tuning
+from budget.job.detour import CutOffError
 from budget.job.parts import Parts
 from budget.job.planner import Plan
 from budget.log import logger
@@ -26,28 +28,43 @@ def main_loop(job: Parts) -> Generator[Plan, Loop, None]:
     state = job.state
     state.training_began()
     _catch_up(job)
-    while not (plan := _plan(job)).stop:
-        if plan.save:
-            job.checkpointer.save(behind=not plan.waits_for_save)
-        elif plan.order:
-            _obey(job, plan)
-        elif not state.position.in_stage:
-            _begin_stage(job)
-        elif not state.position.in_epoch and job.agenda.listens_to_epochs:
-            _begin_epoch(job)
-        else:
-            before, in_hooks = state.position.progress, job.ledger.totals()["hooks"]
-            if not _begin_loop(job, plan):
-                continue
-            with job.planner.timing(plan) as call:
-                loop = yield plan
-                call.compiled = loop.compiled
-            _end_loop(job, before, loop)
-            _act(job, before)
-            job.reserve.note_hook_secs(job.ledger.totals()["hooks"] - in_hooks + loop.pause_secs)
-            job.checkpointer.weigh_hooks()
+    try:
+        while not (plan := _plan(job)).stop:
+            if plan.save:
+                job.checkpointer.save(behind=not plan.waits_for_save)
+            elif plan.order:
+                _obey(job, plan)
+            elif not state.position.in_stage:
+                _begin_stage(job)
+            elif state.is_tuning:
+                yield from tuning.take_a_turn(job)
+            elif not state.position.in_epoch and job.agenda.listens_to_epochs:
+                _begin_epoch(job)
+            else:
+                yield from _train(job, plan)
+    except CutOffError as cut:
+        return state.stopped(cut.stop)
     state.reached(plan.end)
     state.stopped(plan.stop)
+
+
+def _train(job: Parts, plan: Plan) -> Generator[Plan, Loop, None]:
+    before, in_hooks = job.state.position.progress, job.ledger.totals()["hooks"]
+    if not _begin_loop(job, plan):
+        return
+    is_left_out = not job.state.steps_before_a_skip(before.step)
+    with job.planner.timing(plan) as call:
+        loop = job.calls.skip(1) if is_left_out else (yield plan)
+        call.compiled = loop.compiled
+    loss = _end_loop(job, before, loop)
+    if loop.steps and not is_left_out and (yield from _check_health(job, before.step, loss)):
+        return _catch_up(job)
+    if loop.steps:
+        job.hook_calls.tell("after_train_iter", job.agenda.hooks_after_step(before))
+    job.hook_calls.tell("after_loop")
+    _act(job, before)
+    job.reserve.note_hook_secs(job.ledger.totals()["hooks"] - in_hooks + loop.pause_secs)
+    job.checkpointer.weigh_hooks()
 
 
 def _act(job: Parts, before: Progress) -> None:
@@ -107,6 +124,8 @@ def _begin_stage(job: Parts) -> None:
         job.changes.take_stock()
         job.checkpointer.store_parts()
         job.checkpointer.rehearse()
+    if job.config.rewind:
+        job.inbox.save()  # A rewind goes back no further than this.
 
 
 def _end_stage(job: Parts) -> None:
@@ -131,6 +150,8 @@ def _begin_loop(job: Parts, plan: Plan) -> bool:
             "After a loss that was not finite, the training metrics that hooks and callbacks "
             "see began afresh where a loop happened to end."
         )
+    job.state.loop_began(plan.secs, plan.reserve_secs)
+    job.calls.pace(job.state.pace)
     job.hook_calls.tell("before_loop")
     if plan.steps == 1:
         job.hook_calls.tell("before_train_iter", job.agenda.hooks_before_step())
@@ -138,7 +159,8 @@ def _begin_loop(job: Parts, plan: Plan) -> bool:
     return not job.hook_calls.has_failed_alone
 
 
-def _end_loop(job: Parts, before: Progress, loop: Loop) -> None:
+def _end_loop(job: Parts, before: Progress, loop: Loop) -> float | None:
+    """Returns the loss of its steps."""
     job.planner.learn(loop, secs := job.planner.loop_secs)
     reached = dataclasses.replace(before, step=before.step + loop.steps)
     if loop.error:
@@ -146,15 +168,12 @@ def _end_loop(job: Parts, before: Progress, loop: Loop) -> None:
     elif job.runner.steps_per_epoch is None and job.agenda.needs_exact_epoch_end(reached):
         with job.evaluator.surviving():
             job.calls.call(None, job.runner.look_ahead, routine=True, cutoff=job.deadline.cutoff())
-    is_finite = count(job, loop, secs)
+    loss = count(job, loop, secs)
     if loop.compiled:
         _keep_programs(job)
     if loop.state_grew:
         _price_a_larger_state(job)
-    if loop.steps:
-        _check_health(job, before.step, is_finite)
-        job.hook_calls.tell("after_train_iter", job.agenda.hooks_after_step(before))
-    job.hook_calls.tell("after_loop")
+    return loss
 
 
 def _price_a_larger_state(job: Parts) -> None:
@@ -179,23 +198,30 @@ def _keep_programs(job: Parts) -> None:
             programs.keep(job.clock.wall(), job.folder.require_still_ours, is_private=holds_data)
 
 
-def count(job: Parts, loop: Loop, secs: float) -> bool:
-    """Records a loop's steps, and returns whether its loss was finite."""
-    is_finite = job.planner.advance(loop)
+def count(job: Parts, loop: Loop, secs: float) -> float | None:
+    """Records a loop's steps, and returns their loss."""
+    loss = job.planner.advance(loop)
     if loop.steps:
         job.reporter.add_loop(job.planner.record(loop, secs))
-    return is_finite
+    return loss
 
 
-def _check_health(job: Parts, first_step: int, loss_is_finite: bool) -> None:
-    """An optimizer may have skipped the update that a bad loss would have spoilt."""
-    health, now = job.state.health, job.state.position
-    if loss_is_finite:
-        return health.note_finite(now.step, now.loss)
-    minds = any(hook.wants_finite_loss for hook in job.hooks)
+def _check_health(job: Parts, first: int, loss: float | None) -> Generator[Plan, Loop, bool]:
+    """For the loop from step `first` on. Returns whether the run has gone back."""
+    state, health, step = job.state, job.state.health, job.state.position.step
+    is_finite, rewinds = math.isfinite(loss or 0.0), bool(job.config.rewind)
+    if is_finite and not (rewinds and not job.calls.weights_are_finite()):
+        health.note_finite(first, step, loss)
+        has_blown_up = health.has_blown_up(step, is_last=step == state.last_step(stages=1))
+        return rewinds and has_blown_up and (yield from rewinding.recover(job, is_finite=True))
+    # An optimizer may have skipped the update that a bad loss would have spoilt.
+    minds = any(hook.wants_finite_loss for hook in job.hooks) or state.rewinds_left
     may_go_on = job.workers.all("a bad loss", job.calls.has("weights_are_finite") and not minds)
     is_harmless = may_go_on and job.calls.weights_are_finite()
-    health.note_not_finite(first_step, now.step, is_harmless=is_harmless)
+    if rewinds and not is_harmless:
+        return (yield from rewinding.recover(job, is_finite=False))
+    health.note_not_finite(first, step, is_harmless=is_harmless)
+    return False
 
 
 def _obey(job: Parts, plan: Plan) -> None:

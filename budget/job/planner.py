@@ -28,12 +28,13 @@ _MOST_WAIT_SECS = 15.0
 class Plan:
     """What comes next, as all workers have agreed: a stop, a save, an order or else a loop.
 
-    A driver is only handed a plan for a loop, and needs no more than the first three fields.
+    A driver is only handed a plan for a loop, and needs no more than the first four fields.
 
     Attributes:
         first_step: The steps that are done before the loop.
         steps: How many to train, at most.
         ends_with_a_pass: Whether a runner that counts epochs itself must end the loop with one.
+        is_a_trial: Whether its steps are off the record, and will be undone.
         steps_to_update: Those that a stop or a save must wait for. See `Runner.pending_steps`.
         cut_by: What has made the loop shorter than its target, if anything has.
         secs: The run's elapsed time.
@@ -42,6 +43,7 @@ class Plan:
     first_step: int
     steps: int = LEAST.field()
     ends_with_a_pass: bool
+    is_a_trial: bool = False
     steps_to_update: int = LEAST.field()
     cut_by: str
     secs: float = MOST.field()
@@ -60,6 +62,7 @@ class _Outcome:
 
     secs: float = MOST.field()
     loss: float | None = MOST.field()
+    own_loss: float | None = MOST.field()
     is_not_finite: bool = ANY.field()
     step_secs: float | None = MOST.field()
     pending_steps: int = MOST.field()
@@ -70,10 +73,12 @@ class Planner:
 
     Attributes:
         compile_secs: The longest that compiling has taken in this job.
+        trial_step_secs: The step time that trials have found.
     """
 
     def __init__(self, job: Context) -> None:
         self.compile_secs = 0.0
+        self.trial_step_secs: float | None = None
         self._job = job
         self._estimator, self._best = IterationCountEstimator(), BestStepTime()
         self._last_step_secs = self._began = 0.0
@@ -148,6 +153,31 @@ class Planner:
             stop=stops.first(plan.end, None if is_open else plan.stop),
         )
 
+    def plan_a_detour(self, first_step: int, most: int, step_secs: float | None) -> Plan:
+        job = self._job
+        wanted = job.config.target_loop_secs / step_secs if step_secs else 1
+        fit = job.deadline.steps_that_fit(step_secs, job.deadline.cutoff())
+        steps = job.workers.least("the size of a trial's loop", max(1, min(most, wanted, fit)))
+        return Plan(
+            first_step=first_step,
+            steps=int(steps),
+            ends_with_a_pass=False,
+            is_a_trial=True,
+            steps_to_update=0,
+            cut_by="",
+            secs=0.0,
+            reserve_secs=0.0,
+            save=False,
+            waits_for_save=False,
+            order=None,
+            order_secs=None,
+            end=None,
+            stop=None,
+        )
+
+    def agreed_secs(self) -> float:
+        return self._job.workers.most("the time", self._job.ledger.elapsed_secs) or 0.0
+
     def _whole_updates(self, steps: float) -> float:
         """At most that many steps, to end with an update. At least those until the next."""
         size, pending = self._job.runner.steps_per_update, self._job.state.position.pending_steps
@@ -190,7 +220,7 @@ class Planner:
             if loop.steps and not step_secs:  # All of it may have been the steps' own time.
                 known = _NEW_JOB_CAUTION * self._last_step_secs or math.inf
                 self._last_step_secs = min(secs / loop.steps, known)
-        elif loop.steps:
+        elif loop.steps and self._job.state.steps_before_a_skip(self._plan.first_step):
             self._estimator.update(secs, loop.steps)
             self._best.update(secs, loop.steps)
             if self.lasting_step_secs and self._estimator.mean_loop_secs >= _TELLING_SECS:
@@ -199,14 +229,14 @@ class Planner:
             if not (self._plan.cut_by and step_secs):
                 self._last_step_secs = secs / loop.steps
 
-    def advance(self, loop: Loop) -> bool:
-        """Moves the run past `loop`, and returns whether its loss was finite on all workers."""
-        job, loss = self._job, loop.metrics.get("loss")
-        losses = [value for name, value in loop.metrics.items() if name.endswith("loss")]
-        finite = not loop.steps or all(map(math.isfinite, losses if loss is None else [loss]))
+    def advance(self, loop: Loop) -> float | None:
+        """Moves the run past `loop`. Returns its steps' own loss: NaN if any is not finite."""
+        job, finite = self._job, loop.is_finite
+        loss = loop.metrics.get("loss") if finite and loop.steps else None
         own = _Outcome(
             secs=job.ledger.elapsed_secs,
-            loss=loss if finite and loop.steps else None,
+            loss=loss,
+            own_loss=loop.own_loss if None not in (loss, loop.own_loss) else loss,
             is_not_finite=not finite,
             step_secs=self._estimator.mean_step_secs,
             pending_steps=self._pending_steps(),
@@ -214,6 +244,8 @@ class Planner:
         step = job.state.position.step + loop.steps
         agreed = job.workers.agree(f"the loop that ended at step {step:,}", own)
         loss = math.nan if agreed.is_not_finite else agreed.loss
+        if job.runner.uses_budget_share:
+            job.state.paced()
         job.state.trained(
             loop,
             loss=loss,
@@ -225,15 +257,15 @@ class Planner:
             job.state.epochs_counted(origin, job.runner.steps_per_epoch)
         else:
             job.state.epoch_measured(job.runner.steps_per_epoch)
-        if job.runner.uses_budget_share and not job.state.is_paced:
-            job.state.paced()
         if loop.exhausted:
             job.state.reached(Stop.END_OF_DATA)
-        return not agreed.is_not_finite
+        return math.nan if agreed.is_not_finite else agreed.own_loss
 
     def record(self, loop: Loop, secs: float) -> LoopRecord:
         config, after, cut_by = self._job.config, self._job.state.position, self._plan.cut_by
-        if loop.steps < self._plan.steps:
+        if not self._job.state.steps_before_a_skip(self._plan.first_step):
+            cut_by = "rewind"
+        elif loop.steps < self._plan.steps:
             next_origin = after.progress.step_at(after.origin_epoch + 1)
             at_epoch_end = after.step in (after.origin_step, next_origin)
             cut_by = "end_of_data" if loop.exhausted else "epoch" if at_epoch_end else "interrupt"

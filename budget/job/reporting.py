@@ -18,7 +18,7 @@ from budget.errors import UsageError
 from budget.job.context import Context
 from budget.job.exporter import Exporter
 from budget.job.planner import Planner
-from budget.job.state import FOUND_AT_THE_CLOSE
+from budget.job.state import FOUND_AT_THE_CLOSE, Position
 from budget.log import logger
 from budget.records import EvalRecord, LoopRecord, Recorder
 from budget.status import Status
@@ -138,6 +138,12 @@ class Reporter:
                     self.end(stop, stop.status)
                 raise
 
+    def go_back(self) -> None:
+        """What was recorded past the position no longer holds."""
+        step, self._tables.carried = self._job.state.position.step, {}
+        self._loop = self._evaluation = None
+        self._record(lambda recorder: recorder.begin(step))
+
     def add_loop(self, record: LoopRecord) -> None:
         self._loop = record
         if self.rehearsed and not self.rehearsed.step_secs:
@@ -246,7 +252,7 @@ class Reporter:
             epoch=now.epoch,
             saved_step=self._saved_step,
             saves=self._saves,
-            metrics={**now.val_metrics, **position.own_metrics},
+            metrics={**_losses(position), **now.val_metrics, **position.own_metrics},
             goodput=round(time_secs["train"] / elapsed, 6) if elapsed else 0.0,
             elapsed_secs=elapsed,
             time_secs=time_secs,
@@ -256,6 +262,9 @@ class Reporter:
             exact=position.exact,
             changes=list(position.changes),
             best={"step": best.step, "metrics": best.metrics} if best else None,
+            rate_factor=self._job.state.peak,
+            trials=list(map(dict, position.trials)),
+            rewinds=list(map(dict, position.rewinds)),
             input_wait_secs=position.input_wait_secs and round(position.input_wait_secs, 6),
             replay_secs=round(self.replay_secs, 6),
             costs={name: round(secs, 6) for name, secs in costs.items()},
@@ -275,3 +284,9 @@ class Reporter:
             every_secs=self._beat_secs,
             status=now,
         )
+
+
+def _losses(now: Position) -> dict[str, float]:
+    """Those of the last loop. The one that all workers have agreed on stands for a worker's own."""
+    losses = {name: value for name, value in now.train_metrics.items() if name.endswith("loss")}
+    return losses if now.loss is None else losses | {"loss": now.loss}

@@ -11,6 +11,7 @@ from budget.job.checkpointer import RUNNER
 from budget.job.parts import Parts
 from budget.log import logger
 from budget.stops import Stop
+from budget.store.checkpoints import Checkpoint
 from budget.store.folder import History
 from budget.timing.durations import format_secs
 
@@ -81,12 +82,10 @@ def restore_weights(job: Parts, history: History) -> None:
     state, runner, now = job.state, job.runner, job.state.position
     # Between two stages, the checkpoint still holds the optimizer of the one that ended.
     job.hook_calls.enter_stages(through=max(0, now.stage - (not now.in_stage)))
-    states = _own_states(job, history)
+    states = _own_states(job, history.checkpoint)
     if history.checkpoint:
         logger.info("Resuming from step %d: restoring the checkpoint.", now.step)
-        job.checkpointer.restore(history.checkpoint)
-        if RUNNER in states:
-            job.calls.call("restore", runner.restore_worker_state, states[RUNNER])
+        restore_runner(job, history.checkpoint)
     elif history.summary and not now.step:
         logger.warning("The last job died before its first checkpoint: starting at step 0.")
     state.epoch_measured(runner.steps_per_epoch)
@@ -101,8 +100,15 @@ def restore_weights(job: Parts, history: History) -> None:
     state.reached(job.workers.first_stop("the run's end", end or _spent_total(job, history)))
 
 
-def restore_hooks(job: Parts, history: History) -> None:
-    for name, stored in _own_states(job, history).items():
+def restore_runner(job: Parts, checkpoint: Checkpoint) -> None:
+    """From the checkpoint that was verified last."""
+    job.checkpointer.restore(checkpoint)
+    if RUNNER in (states := _own_states(job, checkpoint)):
+        job.calls.call("restore", job.runner.restore_worker_state, states[RUNNER])
+
+
+def restore_hooks(job: Parts, checkpoint: Checkpoint | None) -> None:
+    for name, stored in _own_states(job, checkpoint).items():
         if name in job.hooks:
             job.hooks[name].set_state(stored)
         elif name != RUNNER:
@@ -110,9 +116,9 @@ def restore_hooks(job: Parts, history: History) -> None:
             job.state.deviated(f"At step {step:,}, hook {name!r} is gone, with its state.")
 
 
-def _own_states(job: Parts, history: History) -> dict[str, Any]:
+def _own_states(job: Parts, checkpoint: Checkpoint | None) -> dict[str, Any]:
     """This worker's. A checkpoint has the chief's, and the others' where they differ."""
-    stored = history.checkpoint.state if history.checkpoint else {}
+    stored = checkpoint.state if checkpoint else {}
     own = stored.get("workers", {}).get(str(job.runner.worker_index), {})
     return {**stored.get("hooks", {}), **own}
 

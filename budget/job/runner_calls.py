@@ -14,6 +14,7 @@ from budget.control.agreement import Workers
 from budget.control.watch import Call, Watch
 from budget.errors import UsageError, shown
 from budget.overrides import overrides
+from budget.pace import Pace
 from budget.runner import Loop, Runner
 from budget.timing.clock import Clock
 from budget.timing.ledger import Ledger
@@ -49,7 +50,7 @@ class RunnerCalls:
             return method(*arguments)
 
     def training(
-        self, steps: int, step_secs: float, cutoff: float
+        self, steps: int, step_secs: float, cutoff: float, *, yields: bool = True
     ) -> contextlib.AbstractContextManager[Call]:
         """Wraps a loop, whoever runs it."""
         return self.busy(
@@ -59,7 +60,7 @@ class RunnerCalls:
             answers_in=step_secs if self.runner.can_interrupt else steps * step_secs,
             # A single step always runs: a hook may have been told that it is about to.
             cutoff=cutoff if steps > 1 else None,
-            yields=True,
+            yields=yields,
             waits_for_input=self._waits_for_input,
         )
 
@@ -91,6 +92,12 @@ class RunnerCalls:
             for done in self.runner.seek(step) or ():
                 with self.busy():  # Each report is a sign of life.
                     yield done
+
+    def skip(self, steps: int) -> Loop:
+        return in_plain_numbers("skip", self.call(None, self.runner.skip, steps))
+
+    def pace(self, pace: Pace) -> None:
+        self.call(None, self.runner.pace, pace, routine=True)
 
     def reset_metrics(self) -> None:
         self.call(None, self.runner.reset_metrics, routine=True)

@@ -49,6 +49,7 @@ def get_ready(job: Parts, history: History) -> Stop | None:
     It leaves `model_dir` as it was, so a job that is refused harms nothing.
     """
     state = job.state
+    _require_what_the_options_need(job)
     if not state.end and (stop := _stop(job) or restore.restore_data(job)):
         if stop.is_signal:
             return stop
@@ -77,6 +78,21 @@ def get_ready(job: Parts, history: History) -> Stop | None:
         )
     job.exporter.require_room()
     return None
+
+
+def _require_what_the_options_need(job: Parts) -> None:
+    config, runner = job.config, job.runner
+    if config.annealer and (why := runner.why_not_anneal()):
+        raise UsageError(f"{config.annealer} cannot serve: {why}.")
+    if config.annealer and not (job.deadline.at < math.inf or job.state.last_step()):
+        raise UsageError(
+            f"{config.annealer} lowers the rate toward the run's end, and none is known. Give "
+            "time_budget, deadline or max_steps, or max_epochs with data of a known length."
+        )
+    lacks_skip = config.rewind and not job.calls.has("skip") and "the runner has no skip()"
+    if config.rewinder and (why := runner.why_not_go_back() or lacks_skip or None):
+        raise UsageError(f"{config.rewinder} goes back to earlier steps, and cannot: {why}.")
+    job.reserve.later_saves += bool(config.rewinder)  # To go back first takes about as long.
 
 
 def _fetch_programs(job: Parts) -> None:
@@ -175,7 +191,7 @@ def launch(job: Parts, history: History) -> None:
     job.exporter.begin()
     job.changes.warn()
     job.hook_calls.tell("before_launch")
-    restore.restore_hooks(job, history)
+    restore.restore_hooks(job, history.checkpoint)
     job.checkpointer.weigh_hooks()
     job.reserve.evaluates_twice = any(hook.replaces_last_weights for hook in job.hooks)
     if job.checkpointer.saved and job.checkpointer.saved.ended and not state.end:
@@ -207,12 +223,14 @@ def _compile(job: Parts) -> None:
 
 def _check_ends(job: Parts) -> None:
     state, has_limit = job.state, job.deadline.time_left < math.inf
-    if state.is_paced or any(stage.share for stage in job.stages):
-        if not (has_limit or state.horizon.has_budget):
-            raise UsageError(
-                "A BudgetSchedule or a stage's share needs a time limit: "
-                "give time_budget, total_time_budget or deadline."
-            )
+    has_shares = any(stage.share for stage in job.stages)
+    needs_a_limit = has_shares or (state.is_paced and not state.last_step())
+    if needs_a_limit and not (has_limit or state.horizon.has_budget):
+        raise UsageError(
+            "A BudgetSchedule or a stage's share needs a time limit: "
+            "give time_budget, total_time_budget or deadline."
+        )
+    if has_shares:
         state.deviated(FOLLOWS_THE_CLOCK, warn=False)
     if job.inbox.stop() is None:
         job.deadline.harden_total()

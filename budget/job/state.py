@@ -11,6 +11,7 @@ from typing import Any
 from budget.health import Health
 from budget.log import logger
 from budget.options.config import Config
+from budget.pace import Pace
 from budget.progress import Progress
 from budget.runner import Loop
 from budget.stages import Stage
@@ -26,6 +27,14 @@ FOUND_AT_THE_CLOSE = ("checksums", "validation_changes", "loss_changes", "scored
 FOLLOWS_THE_CLOCK = "The run follows its time budget, by design, so it depends on timing."
 # Ends that no limit will find again in a later job, so a checkpoint must remember them.
 _PASSING_ENDS = (Stop.TRIGGER, Stop.REQUESTED)
+# The clock's share takes over from the steps' only once it is this far ahead.
+_CLOCKS_LEAD = 0.005
+# These tell of the run and its jobs, and not of one step, so a rewind leaves them as they are.
+_NEVER_REWOUND = (
+    *("settings", "checksums", "exact", "changes", "validation_changes", "loss_changes"),
+    *("extended_total", "extension_secs", "secs", "step_secs", "validation_steps", "ended"),
+    *("is_timed", "trial_steps", "trials", "peak", "rewinds"),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,6 +58,9 @@ class Position:
         ended: The name of a `Stop` that ended the run, and that no limit would find again.
         extended_total, extension_secs: A `total_time_budget` as it was given, and what
             `step-budget-control` has added to it.
+        is_timed: Whether the clock has turned out to end the run before its steps do.
+        trial_steps, trials, peak: How the tuning stands. It is over once there is a peak.
+        rewinds: As in the summary.
         settings, checksums: What the run is, as of the last job. See `Changes`.
         scored_as_saved: Whether the last job's final metrics are of its checkpoint's weights.
         exact: None for a run that began before this was recorded, until `changes` has a line.
@@ -83,6 +95,11 @@ class Position:
     ended: str | None = None
     extended_total: float | None = None
     extension_secs: float = 0.0
+    is_timed: bool = False
+    trial_steps: int | None = None
+    trials: Sequence[Mapping[str, Any]] = dataclasses.field(default_factory=list)
+    peak: float | None = None
+    rewinds: Sequence[Mapping[str, Any]] = dataclasses.field(default_factory=list)
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
     checksums: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
     scored_as_saved: bool = dataclasses.field(default=False, compare=False)
@@ -129,7 +146,9 @@ class RunState:
         is_over: Whether the `after_stage` at the run's end has been called.
     """
 
-    def __init__(self, config: Config, stages: Sequence[Stage], ledger: Ledger) -> None:
+    def __init__(
+        self, config: Config, stages: Sequence[Stage], ledger: Ledger, last_step: int | None
+    ) -> None:
         self.config = config
         self.stages = stages
         self.health = Health()
@@ -139,7 +158,8 @@ class RunState:
         self.stop: Stop | None = None
         self.stages_entered = 0
         self.is_resumed = self.is_paced = self.is_over = False
-        self._ledger = ledger
+        self._ledger, self._last_step = ledger, last_step
+        self._has_worked = False  # On steps that the position does not show.
         self._position = self._first = Position(exact=True)
         self._said: set[str] = set()
 
@@ -157,7 +177,7 @@ class RunState:
 
     @property
     def has_trained(self) -> bool:
-        return self.position.step > self._first.step
+        return self.position.step > self._first.step or self._has_worked
 
     @property
     def has_moved(self) -> bool:
@@ -165,12 +185,42 @@ class RunState:
         return self.has_trained or self.position.evaluation_due < self._first.evaluation_due
 
     @property
-    def share_line(self) -> tuple[float, float]:
-        """The share that is spent, and what a step adds. It follows the end that comes first."""
+    def pace(self) -> Pace:
+        return self.pace_at(self.position.step)
+
+    def pace_at(self, step: int) -> Pace:
+        """For a loop from that step on. The share follows the end that comes first."""
         now, horizon, last_step = self.position, self.horizon, self.last_step()
-        by_time = horizon.share_at(now.secs), horizon.share_per_sec * (now.step_secs or 0.0)
-        by_steps = (min(1.0, now.step / last_step), 1 / last_step) if last_step else (0.0, 0.0)
-        return max(by_time, by_steps, key=sum)
+        anneals = bool(self.config.annealer)
+        by_steps = Pace(steps=step, span=last_step or math.inf, peak=self.peak, anneals=anneals)
+        if last_step and not now.is_timed:
+            return by_steps
+        share, per_step = horizon.share_at(now.secs), horizon.share_per_sec * (now.step_secs or 0.0)
+        span = 1 / per_step if per_step else math.inf
+        by_time = dataclasses.replace(by_steps, steps=0, share=share, span=span)
+        first = max(by_time, by_steps, key=lambda pace: pace.share_after(1))
+        return dataclasses.replace(first, follows_the_clock=horizon.has_budget)
+
+    @property
+    def peak(self) -> float:
+        """The most that the code's rate is multiplied by."""
+        now = self.position
+        halvings = sum(one["halved"] for one in now.rewinds) if self.config.rewind else 0
+        return ((self.config.annealer and now.peak) or 1.0) * 0.5**halvings
+
+    @property
+    def is_tuning(self) -> bool:
+        return bool(self.config.tune_rate) and self.position.peak is None
+
+    @property
+    def rewinds_left(self) -> int:
+        return max(0, self.config.rewind - len(self.position.rewinds))
+
+    def steps_before_a_skip(self, step: int) -> float:
+        """How many may be trained from `step` on. 0 if a rewind has left that one out."""
+        spans = ((one["step"], one["skipped"]) for one in self.position.rewinds if one["skipped"])
+        ahead = (max(0, first - step) for first, count in spans if step < first + count)
+        return min(ahead, default=math.inf)
 
     @property
     def budget_is_spent(self) -> bool:
@@ -191,7 +241,8 @@ class RunState:
                 end = now.step_at(epoch)
             else:
                 end = None
-        return _least(end, self.config.max_steps, now.step_at(max_epochs) if max_epochs else None)
+        by_epochs = now.step_at(max_epochs) if max_epochs else None
+        return _least(end, self.config.max_steps, by_epochs, self._last_step)
 
     def last_epoch(self, stages: int | None = None) -> int | None:
         """The epochs that are begun by `last_step`."""
@@ -209,6 +260,7 @@ class RunState:
             "health": dataclasses.asdict(self.health),
             "horizon": self.horizon.get_state(self._ledger.elapsed_secs),
             "time_secs": self._ledger.totals(),
+            "is_paced": self.is_paced,
         }
 
     # The job.
@@ -228,22 +280,33 @@ class RunState:
         )
         if stored.extended_total != total:
             self._move(extended_total=None, extension_secs=0.0)
-        self.health = from_stored(Health, state.get("health", {}))
-        self.health.note_sound_weights(stored.step)
+        self._take_health(state)
         self.horizon = Horizon(total and total + self.position.extension_secs)
-        self.horizon.set_state(state["horizon"])
+        if total or state.get("is_paced") or not self.config.annealer:
+            self.horizon.set_state(state["horizon"])
+            self._move(is_timed=state.get("is_timed", True))
+        else:  # A run that only now begins to anneal does so over this job.
+            self._move(is_timed=False)
         self.is_resumed, self._first = True, self.position
+
+    def _take_health(self, state: Mapping[str, Any]) -> None:
+        stored, step = state.get("health", {}), state["step"]
+        self.health = from_stored(Health, stored)
+        if "usual" not in stored:  # Formats 1 and 2.
+            self.health.good_from = self.health.good_step = stored.get("good_step") or step
+        self.health.note_sound_weights(step)
 
     def closing_recalled(self, summary: Result) -> None:
         """Takes on what the last job found at this step, after it had saved."""
-        own, found = self.position.own_metrics, summary.metrics.items()
+        own = {**self.position.train_metrics, **self.position.own_metrics}
+        found = summary.metrics.items()
         self.evaluated({name: math.nan if x is None else x for name, x in found if name not in own})
         if summary.record and summary.stop_reason:
             record = {name: x for name, x in summary.record.items() if name in FOUND_AT_THE_CLOSE}
             self._move(**record, exact=summary.exact, changes=summary.changes)
 
     def restored(self, *, is_paced: bool) -> None:
-        self.is_paced = is_paced
+        self.is_paced = is_paced or bool(self.config.annealer)
 
     def restored_elsewhere(self, step: int) -> None:
         """A trainer has restored itself, so it alone knows whether this is still the same run."""
@@ -253,7 +316,9 @@ class RunState:
 
     def paced(self) -> None:
         self.is_paced = True
-        self.deviated(FOLLOWS_THE_CLOCK, warn=False)
+
+    def timed(self) -> None:
+        self._move(is_timed=True)
 
     def launched(self, secs: float, time_left: float, reserve_secs: float) -> None:
         self._move(secs=secs)
@@ -299,14 +364,14 @@ class RunState:
 
     def stage_ended(self) -> None:
         now, share = self.position, self.stage.share
-        self.health.forget_the_usual()
+        self.health.forget_the_usual(now.step)
         self._move(
             stage=now.stage + 1,
             in_stage=False,
             stage_start_step=now.step,
             stage_start_epoch=now.epoch,
             # Not the share now, or overshoots would add up.
-            stage_start_share=now.stage_start_share + share if share else self.share_line[0],
+            stage_start_share=now.stage_start_share + share if share else self.pace.share_after(0),
         )
 
     def epoch_began(self) -> None:
@@ -338,11 +403,19 @@ class RunState:
         if self.position.steps_per_epoch is None:  # This pass will show how long an epoch is.
             self._move(origin_step=self.position.step)
 
+    def loop_began(self, secs: float, reserve_secs: float) -> None:
+        self.horizon.aim(secs, reserve_secs)
+
     def trained(
         self, loop: Loop, *, loss: float | None, secs: float, step_secs: float | None, pending: int
     ) -> None:
         """The figures beside `loop` are those that all workers go by."""
         before, waited = self.position, self.position.input_wait_secs
+        if self.is_paced and self.pace.follows_the_clock:
+            self.deviated(FOLLOWS_THE_CLOCK, warn=False)
+        if loop.compiled and loop.steps == 1 and not self.has_trained:
+            self.horizon.hold(before.secs, secs)
+        is_trained = loop.steps and self.steps_before_a_skip(before.step)
         if loop.input_wait_secs is not None and not loop.compiled:
             waited = (waited or 0.0) + loop.input_wait_secs
         self._move(
@@ -352,12 +425,55 @@ class RunState:
             pending_steps=pending,
             input_wait_secs=waited,
             has_acted=not loop.steps,
-            loss=loss if loop.steps else before.loss,
-            train_metrics=loop.metrics if loop.steps else before.train_metrics,
+            loss=loss if is_trained else before.loss,
+            train_metrics=loop.metrics if is_trained else before.train_metrics,
         )
+        if self._clock_ends_first:
+            self.timed()
+
+    @property
+    def _clock_ends_first(self) -> bool:
+        """The first loops are mostly their calls, so a forecast alone would be too quick."""
+        now, horizon, last_step = self.position, self.horizon, self.last_step()
+        if not (last_step and now.step_secs):
+            return False
+        is_ahead = horizon.share_at(now.secs) > now.step / last_step + _CLOCKS_LEAD
+        return is_ahead and (last_step - now.step) * now.step_secs > horizon.secs_left(now.secs)
 
     def acted(self) -> None:
         self._move(has_acted=True)
+
+    # Trials and rewinds.
+
+    def trials_sized(self, steps: int) -> None:
+        self._move(trial_steps=steps)
+
+    def tried(self, trial: Mapping[str, Any]) -> None:
+        self._has_worked = True
+        self._move(trials=[*self.position.trials, trial])
+
+    def trained_nothing(self, secs: float) -> None:
+        """Since the last loop, and until this time of the run."""
+        self.horizon.hold(self.position.secs, secs)
+        self._move(secs=secs)
+
+    def tuned(self, winner: Mapping[str, Any] | None) -> None:
+        trials = [{**x, "outcome": "won"} if x is winner else x for x in self.position.trials]
+        self._move(trials=trials, peak=winner["factor"] if winner else 1.0)
+
+    def rate_edited(self) -> None:
+        """It may be the one that the trials found, so their factor must not apply again."""
+        self._move(peak=self.position.peak and 1.0)
+
+    def went_back(self, state: Mapping[str, Any]) -> None:
+        """To what `as_stored` gave."""
+        kept = {name: getattr(self.position, name) for name in _NEVER_REWOUND}
+        self._position = dataclasses.replace(from_stored(Position, state), **kept)
+        self._take_health(state)
+        self.end, self._has_worked = None, True
+
+    def rewound(self, rewind: Mapping[str, Any]) -> None:
+        self._move(rewinds=[*self.position.rewinds, rewind])
 
     # Evaluations.
 

@@ -38,6 +38,7 @@ class Batches:
         done: How many batches that pass has handed out.
         length: How many it has in all, if that is known.
         open_secs: How long the last pass took to give its first batch.
+        is_read_once: Whether the data is a generator, and so has no way back.
         error: Why there are no more batches, once a read has given `END` for that reason.
         bookmark: The data's own state from before the next batch, if it stores its place.
     """
@@ -48,19 +49,35 @@ class Batches:
                 "batches: expected a loader, a list or another iterable of batches, got "
                 f"{shown(data)}."
             )
-        self.epoch, self.done, self.length = -1, 0, length_of(data)
-        self.open_secs = 0.0
-        self.bookmark: Any = None
+        self.length, self.open_secs = length_of(data), 0.0
         self.caveats: list[str] = []
+        self.is_read_once = isinstance(data, Iterator) and not loaded.access(data)
+        self._data, self._generators, self._clock = data, generators, clock
+        self.start_over()
+        generators.add(generators_of(data, "train"))
+
+    def start_over(self) -> None:
+        """As in a new job."""
+        self.epoch, self.done = -1, 0
+        self.bookmark: Any = None
         self.error: Exception | None = None
         self._has_failed = False
-        self._data, self._generators, self._clock = data, generators, clock
         self._pass: Iterator[Any] = iter(())
         self._next = END
         self._at_the_start: Mapping[str, Any] = {}  # The generators' states, as the pass began.
         self._before_next: Mapping[str, Any] = {}
         self._expected: int | None = None
-        generators.add(generators_of(data, "train"))
+
+    def mark_the_start(self) -> None:
+        """For data that keeps a place of its own, and will have to go back to this one."""
+        self.bookmark = self._place()
+
+    def skip(self, count: int) -> int:
+        """Reads so many batches, and returns how many there were."""
+        for done in range(count):
+            if self.read() is END and (self.error or self.begin_pass() is END):
+                return done
+        return count
 
     def read(self) -> Any:
         """The next batch of this pass, or `END` until `begin_pass`."""
@@ -170,6 +187,7 @@ class Batches:
         at_the_start, before_next, now = state["generators"]
         self.epoch, self.done, self.bookmark = state["epoch"], state["done"], bookmark
         is_over, access = state["is_over"], loaded.access(self._data)
+        torch_loaders.end_the_workers(self._data)
         if bookmark is not None and access:
             access.set(bookmark)
         if torch_loaders.is_loader(self._data) and self.epoch + is_over > 0:

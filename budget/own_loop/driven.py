@@ -9,6 +9,7 @@ from budget.control.host import Host
 from budget.control.signals import Signals
 from budget.frameworks import loaded
 from budget.own_loop.means import Means
+from budget.pace import Pace
 from budget.runner import Runner
 from budget.timing import slurm
 
@@ -21,7 +22,7 @@ _POLL_SECS = 0.1
 class DrivenRunner(Runner):
     """
     Attributes:
-        means: Of the loop in hand.
+        means, present_pace: Of the loop in hand.
         is_interrupted: Whether that loop should end. Its driver clears this before the next.
         resume_call: How a trainer's user goes on from its last checkpoint.
     """
@@ -31,11 +32,14 @@ class DrivenRunner(Runner):
     def __init__(self) -> None:
         self.cluster = loaded.cluster()
         self.is_chief, self.worker_index = self.cluster.index == 0, self.cluster.index
-        self.means = Means()
+        self.means, self.present_pace = Means(), Pace()
         self.is_interrupted = False
 
     def agree(self, values: Sequence[float]) -> Sequence[float]:
         return self.cluster.least(values)
+
+    def pace(self, pace: Pace) -> None:
+        self.present_pace = pace
 
     def interrupt(self) -> None:
         self.is_interrupted = self.can_interrupt

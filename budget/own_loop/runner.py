@@ -6,7 +6,7 @@ import contextlib
 import io
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from budget.errors import UsageError
@@ -17,9 +17,11 @@ from budget.own_loop.batches import Batches, generators_of
 from budget.own_loop.ddp_buckets import Buckets
 from budget.own_loop.driven import DrivenRunner
 from budget.own_loop.optimizers import Optimizers
+from budget.own_loop.scaling import InjectedRates, TorchRates, schedule_in
 from budget.own_loop.state import State, Write
 from budget.own_loop.switches import Switches
 from budget.own_loop.validation import Validation
+from budget.pace import SET_BY_ANOTHER
 from budget.runner import Loop
 from budget.stages import Stage
 from budget.store import headroom
@@ -38,6 +40,7 @@ class OwnRunner(DrivenRunner):
     Attributes:
         step: The steps that are done.
         is_paced: Whether the loop has read a share that came from the clock.
+        reads_the_factor: Whether it has read `rate_factor`.
         may_store_records: Whether `model_dir` may hold some of the data.
     """
 
@@ -48,7 +51,10 @@ class OwnRunner(DrivenRunner):
         super().__init__()
         self.step, self.is_paced, self.may_store_records = 0, False, False
         self.optimizers = Optimizers(flat := self.state.flat())
-        self._clock = clock
+        self.reads_the_factor = self._has_trained = False
+        self._of_torch = TorchRates(flat.of_torch("optimizer").values())
+        self._injected, self._scaled = InjectedRates(entries, flat), contextlib.ExitStack()
+        self._clock, self._loop_began = clock, 0
         self._generators = Generators()
         self._generators.add({tree.name_of(at): one for at, one in flat.objects.items()})
         self._validation: Validation | None = None
@@ -59,6 +65,7 @@ class OwnRunner(DrivenRunner):
         self._place: Mapping[str, Any] | None = None
         self._bookmark: Any = None
         self._first_step = self._timed_cost = self._weigh_at = 0
+        self._steps_undone: int | None = None  # By the last restore, until a step has followed it.
         self._modules: Mapping[str, Any] = {}
         self._caveats: list[str] = []
 
@@ -84,25 +91,105 @@ class OwnRunner(DrivenRunner):
                 "Expected equally many, since this run counts epochs."
             )
 
-    def end_loop(self, steps: int) -> Loop:
-        """Waits for the device."""
+    @property
+    def steps_in_hand(self) -> int:
+        """Those that the loop in hand has done."""
+        return self.step - self._loop_began
+
+    @property
+    def factor(self) -> float:
+        return self.present_pace.factor_after(self.steps_in_hand)
+
+    def begin_loop(self) -> Callable[[], None] | None:
+        """Returns what must come before each step, if anything must."""
+        self._loop_began, self.is_interrupted, pace = self.step, False, self.present_pace
+        self._injected.begin()
+        self._scaled.callback(self._injected.undo)
+        if not pace.anneals and pace.peak == 1:
+            return None
+        rates: list[Any] = [self._injected] * self._scales_injected
+        if pace.anneals:  # Nothing else may set the rates, so the loop can see them scaled.
+            rates += [self._of_torch] * bool(self._of_torch)
+            self._scaled.callback(self._of_torch.undo)
+        else:
+            self._scaled.enter_context(self._of_torch.scaled_in_steps(lambda: pace.peak))
+
+        def scale() -> None:
+            factor = self.factor
+            for one in rates:
+                one.scale(factor)
+
+        return scale
+
+    @property
+    def _scales_injected(self) -> bool:
+        return bool(self._injected) and not self._injected.is_set_by_the_loop
+
+    @property
+    def scales_rate(self) -> bool:  # type: ignore[override]
+        return bool(self._of_torch) or self._scales_injected or self.reads_the_factor
+
+    def why_not_anneal(self) -> str | None:
+        """Whether the loop reads the factor shows only with its first step."""
+        name = schedule_in(self.state.flat())
+        return name and f"{name} shows that a schedule sets the rate too. Take the schedule out"
+
+    def why_not_go_back(self) -> str | None:
+        if self.batches.is_read_once:
+            return (
+                "the batches are a generator, which cannot be read again. Give a loader, a list, "
+                "or an object whose __iter__ starts over"
+            )
+        if self._place is None:
+            self.batches.mark_the_start()
+        return None
+
+    def skip(self, steps: int) -> Loop:
+        is_an_update = self.steps_per_update == 1 and self.optimizers.updates[-1] == self.step
+        self.step += (done := self.batches.skip(steps))
+        if is_an_update:
+            self.optimizers.updates.extend([self.step - 1, self.step])
+        self.batches.look_ahead()
+        self._note_the_place()
+        return Loop(done, error=self.batches.error)
+
+    def _note_the_place(self) -> None:
         batches, optimizers = self.batches, self.optimizers
-        for framework in loaded.frameworks():
-            framework.wait(self._arrays)
-        metrics = self.means.take()
         self.steps_per_epoch = batches.length
         done = 0 if batches.is_over else batches.done
         self.epoch_origin = self.step - done, batches.epoch + batches.is_over
         self.pending_steps = optimizers.pending_steps(self.step)
         self.steps_per_update = optimizers.steps_per_update
-        is_first = self.step - steps == self._first_step
-        if is_first and steps:
-            self.state.stale.require_the_restored(self.state.flat(), self._first_step)
+
+    def _require_the_factor_alone(self) -> None:
+        if self._injected.is_set_by_the_loop:
+            raise UsageError(SET_BY_ANOTHER.format("the loop"))
+        if not self.scales_rate:
+            raise UsageError(
+                "anneal cannot serve: nothing uses its factor. Put a torch optimizer or the state "
+                "of optax.inject_hyperparams into `state`, or multiply your rate by "
+                "run.rate_factor in each step. Nothing was trained."
+            )
+
+    def end_loop(self) -> Loop:
+        """Waits for the device."""
+        batches, steps = self.batches, self.steps_in_hand
+        for framework in loaded.frameworks():
+            framework.wait(self._arrays)
+        self._scaled.close()
+        if steps and self.present_pace.anneals:
+            self._require_the_factor_alone()
+        metrics, rate = self.means.take(), self.optimizers.learning_rate or self._injected.first
+        self._note_the_place()
+        is_first, self._has_trained = not self._has_trained, self._has_trained or bool(steps)
+        if steps and self._steps_undone is not None:
+            self.state.stale.require_the_restored(self.state.flat(), self._steps_undone)
+            self._steps_undone = None
         return Loop(
             steps,
             {name: value for name, value in metrics.items() if name != "learning_rate"},
             compiled=is_first,
-            learning_rate=metrics.get("learning_rate", optimizers.learning_rate),
+            learning_rate=metrics.get("learning_rate", rate and rate * self.factor),
             error=batches.error,
             pause_secs=batches.open_secs,
             state_grew=self._has_grown(),
@@ -110,7 +197,9 @@ class OwnRunner(DrivenRunner):
 
     def close(self) -> None:
         """A loader's workers end at once only if no garbage collector has to find it first."""
-        for name in ("batches", "state", "optimizers", "_validation"):
+        with contextlib.suppress(Exception):  # After an error, the state may be in any shape.
+            self._scaled.close()
+        for name in ("batches", "state", "optimizers", "_validation", "_of_torch", "_injected"):
             vars(self).pop(name, None)
 
     def _arrays(self) -> list[Any]:
@@ -205,7 +294,11 @@ class OwnRunner(DrivenRunner):
         return file.getvalue()
 
     def restore(self, folder: str) -> None:
-        self.optimizers.set_gradients(self.state.restore(folder, self.worker_index))
+        self._bookmark = None
+        if goes_back := hasattr(self, "batches"):
+            self.batches.start_over()
+        gradients = self.state.restore(folder, self.worker_index, goes_back=goes_back)
+        self.optimizers.set_gradients(gradients)
         self._timed_cost = _cost(self.state.flat())
         if os.path.exists(path := os.path.join(folder, _BOOKMARK.format(self.worker_index))):
             file = tensor_file.Reader(path)
@@ -223,7 +316,8 @@ class OwnRunner(DrivenRunner):
         }
 
     def restore_worker_state(self, state: Any) -> None:
-        self.step = self._first_step = state["step"]
+        self._steps_undone = abs(state["step"] - self.step)
+        self.step = self._first_step = self._loop_began = state["step"]
         self.is_paced, self._modules = state["is_paced"], state["modules"]
         self.optimizers.updates.clear()
         self.optimizers.updates.extend(state["updates"])
@@ -248,7 +342,11 @@ class OwnRunner(DrivenRunner):
         return {"switches": self._switches.get_state(), "buckets": self._buckets.get_state()}
 
     def _set_modules(self) -> None:
-        if self.step and not self._buckets.set_state(self._modules["buckets"]):
+        if (
+            self.step
+            and not self._has_trained
+            and not self._buckets.set_state(self._modules["buckets"])
+        ):
             self._caveats.append(
                 "DDP cannot pack its gradients as before the resume, so their sums may round "
                 "differently. See its static_graph, bucket views, sparse gradients and hooks."

@@ -33,18 +33,18 @@ class StaleCheck:
         self._restored = {name: _sample(flat.leaves[name]) for name in self._new}
         self._first = [weakref.ref(leaf.array) for leaf in _weights(flat).values()]
 
-    def require_the_restored(self, flat: Flat, first_step: int) -> None:
-        """After a job's first step."""
+    def require_the_restored(self, flat: Flat, steps_apart: int) -> None:
+        """After the first step that follows a restore, which has moved the state by so many."""
         votes = []
-        for name, new in self._new.items() if first_step >= _FAR_STEPS else ():
+        for name, new in self._new.items() if steps_apart >= _FAR_STEPS else ():
             now, restored = _sample(flat.leaves[name]), self._restored[name]
             if now.shape == new.shape == restored.shape and (new != restored).any():
                 votes.append(_NEARER * np.abs(now - new).sum() < np.abs(now - restored).sum())
         if 2 * sum(votes) > len(votes):
             raise UsageError(
-                "The first step went on from new weights, and not from those of the checkpoint. "
+                "After a restore, a step went on from other weights than the checkpoint's. "
                 "Expected the loop to read its arrays from the `state` dictionary, inside the "
-                "block. Nothing was saved."
+                "block. With rewind or tune_rate, it must do so at each step. Nothing was saved."
             )
 
     def caveats(self, flat: Flat) -> list[str]:

@@ -92,21 +92,31 @@ class State:
 
         return write
 
-    def restore(self, folder: str, worker: int) -> dict[Any, Any]:
-        """Returns the gradients that were saved with it."""
+    def restore(self, folder: str, worker: int, *, goes_back: bool) -> dict[Any, Any]:
+        """Returns the gradients that were saved with it.
+
+        Args:
+            goes_back: Whether this job has trained the state, which may so have grown in any way.
+        """
         if not Saved.is_in(folder):
             raise UsageError(
                 "The run in this model_dir was not made by budget.Run, so it cannot be resumed "
                 "here. Nothing was changed. Choose a new model_dir."
             )
-        saved, flat = Saved(folder, worker, loaded.named), self.flat()
+        saved = Saved(folder, worker, loaded.named)
+        for name in self.entries.keys() - saved.entries.keys() if goes_back else ():
+            del self.entries[name]
+        flat = self.flat()
         late = dict.fromkeys(saved.note("late"))  # They were added inside the block.
         tree.require_keys((), saved.entries, late | self.entries)
         builder, rates = saved.builder(flat, [*saved.entries, _GRADIENTS]), saved.note("rates")
         builder.instead = self.rates.changed(rates, flat)
+        builder.reshaped = flat.leaves if goes_back else builder.reshaped
         self.stale.note_the_new(flat)
         for name, node in saved.entries.items():
-            self.entries[name] = builder.build(node, self.entries.get(name), (name,))
+            self.entries[name] = builder.build(
+                node, self.entries.get(name), (name,), strict=not goes_back
+            )
         self.rates.follow_the_peak(rates, flat)
         self._note_the_start(flat := self.flat())
         self.stale.note_the_restored(flat)

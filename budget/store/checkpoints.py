@@ -90,7 +90,7 @@ class Checkpoints:
     """Saves, finds and prunes a run's checkpoints. The runner fills each folder."""
 
     def __init__(self, root: Location, keep: int) -> None:
-        self._root = root
+        self.root = root
         self._keep = keep
         self.parts = Parts(root / PARTS)
         self._damaged: dict[Location, str] = {}
@@ -134,7 +134,7 @@ class Checkpoints:
 
     def next_folder(self, step: int) -> Location:
         serial = max((int(folder.name[:8]) for folder in self._folders()), default=0) + 1
-        return self._root / f"{serial:08}-step-{step:012}"
+        return self.root / f"{serial:08}-step-{step:012}"
 
     def write(
         self, folder: Location, encoded: arrays.Encoded, fill: Callable[[Location], None]
@@ -185,7 +185,7 @@ class Checkpoints:
         return needed
 
     def _folders(self) -> list[Location]:
-        return [self._root / name for name in self._root.names() if _NAME.fullmatch(name)]
+        return [self.root / name for name in self.root.names() if _NAME.fullmatch(name)]
 
     def _read_state(self, folder: Location) -> dict[str, Any]:
         try:

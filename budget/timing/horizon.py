@@ -53,6 +53,19 @@ class Horizon:
             self._budget_secs = max(secs, self._budget_secs + by)
             self._end_secs += by
 
+    def aim(self, secs: float, reserve_secs: float) -> None:
+        """Bends the line at the run's time `secs`, to end where that reserve begins."""
+        if self._budget_secs and self._budget_secs - reserve_secs > secs:
+            self._start_share, self._start_secs = self.share_at(secs), secs
+            self._end_secs = self._budget_secs - reserve_secs
+
+    def hold(self, since: float, until: float) -> None:
+        """That time was no training, so the share stays as it was. The line gets steeper."""
+        self._start_share, self._start_secs = self.share_at(since), until
+
+    def secs_left(self, secs: float) -> float:
+        return self._end_secs - secs
+
     @property
     def has_budget(self) -> bool:
         return self._budget_secs is not None

@@ -30,6 +30,7 @@ class Ledger:
         self._lock = threading.Lock()  # The totals are also read by the heartbeat's thread.
         self._secs = dict.fromkeys(CATEGORIES, 0.0)
         self._open = "startup"
+        self._only: str | None = None
         self._since = started_at
         self._origin = started_at
 
@@ -49,7 +50,7 @@ class Ledger:
         with self._lock:
             now = self._clock.now()
             self._secs[self._open] += now - self._since
-            previous, self._open, self._since = self._open, category, now
+            previous, self._open, self._since = self._open, self._only or category, now
         return previous
 
     @contextlib.contextmanager
@@ -59,6 +60,16 @@ class Ledger:
             yield
         finally:
             self.switch(previous)
+
+    @contextlib.contextmanager
+    def spending_only(self, category: str) -> Iterator[None]:
+        """No other category opens inside it."""
+        with self.spending(category):
+            self._only = category
+            try:
+                yield
+            finally:
+                self._only = None
 
     def move(self, secs: float, source: str, target: str) -> None:
         with self._lock:
@@ -84,10 +95,15 @@ def after_rollback(
     """
     totals = {category: latest.get(category, 0.0) for category in CATEGORIES}
     totals["lost"] += max(0.0, elapsed_secs - sum(totals.values()))
-    # With no step past the checkpoint, a closing evaluation was no loss. The summary is rounded.
-    if totals["train"] > restored.get("train", 0.0) + 1e-5:
-        for category in ("train", "eval", "hooks"):
-            undone = max(0.0, totals[category] - restored.get(category, 0.0))
-            totals[category] -= undone
-            totals["lost"] += undone
+    for category, secs in undone(totals, restored).items():
+        totals[category] -= secs
+        totals["lost"] += secs
     return totals
+
+
+def undone(totals: Mapping[str, float], restored: Mapping[str, float]) -> dict[str, float]:
+    """The work of each category that is lost by going back to a checkpoint with those totals."""
+    # With no step past the checkpoint, a closing evaluation was no loss. The summary is rounded.
+    is_past = totals["train"] > restored.get("train", 0.0) + 1e-5
+    lost = ("train", "eval", "hooks") if is_past else ()
+    return {name: max(0.0, totals[name] - restored.get(name, 0.0)) for name in lost}

@@ -53,7 +53,7 @@ class Reserve:
     Attributes:
         holds_evaluation: False once the closing evaluation is known not to fit.
         evaluates_twice: Whether closing may evaluate the last weights, and then others.
-        later_saves: How many a trainer may make by itself as it stops.
+        later_saves: How many a trainer may make by itself as it stops, or a restore is worth.
         has_save_in_flight: Whether closing would first have to wait for a save.
         of_peers: The largest reserve of any worker. All close together, so all need it.
     """

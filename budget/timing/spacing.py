@@ -17,6 +17,8 @@ _FIRST_LIFE_SECS = 600.0
 _LONGEST_LIFE_SECS = 86400.0
 # No save is taken to be cheaper, since each also wears a disk or is billed by a store.
 _LEAST_COST_SECS = 0.05
+# With `rewind`, going back costs this share of the run so far, unless saves would take the second.
+_REWOUND_SHARE, _SAVING_SHARE = 0.01, 0.03
 _TIMINGS = 5
 _WORTH_SAYING = 2.0
 
@@ -30,7 +32,8 @@ class Spacing:
         secs: The interval, once one has been chosen.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, rewinds: bool = False) -> None:
+        self._rewinds = rewinds
         self.secs: float | None = None
         self._kills = 0
         self._costs: collections.deque[float] = collections.deque(maxlen=_TIMINGS)
@@ -68,7 +71,10 @@ class Spacing:
     def choose(self, now: float, rehearsed_secs: float) -> float:
         """Says what it chooses: the first time, and whenever that is very different."""
         cost = self.cost or rehearsed_secs
-        self.secs = secs = math.sqrt(2 * self._life(now) * max(_LEAST_COST_SECS, cost))
+        secs = math.sqrt(2 * self._life(now) * max(_LEAST_COST_SECS, cost))
+        if self._rewinds:
+            secs = min(secs, max(_REWOUND_SHARE * now, cost / _SAVING_SHARE, 10 * _LEAST_COST_SECS))
+        self.secs = secs
         if not 1 / _WORTH_SAYING < secs / self._said_secs < _WORTH_SAYING:
             self._said_secs = secs
             logger.info(

@@ -200,7 +200,7 @@ def test_every_kind_of_entry_comes_back_as_the_block_is_entered():
 )
 def test_break_finishes_the_run_with_the_steps_that_were_taken(body, step):
     result = drive(body=body, evaluate=lambda: {"loss": 1}).result
-    assert (result.finished, result.saved_step, result.metrics) == (True, step, {"val_loss": 1})
+    assert (result.finished, result.saved_step, result.metrics["val_loss"]) == (True, step, 1)
     seen = []
     assert drive(body=lambda run, batch: seen.append(batch), max_steps=step + 1).result.exact
     assert seen == [step % 5]

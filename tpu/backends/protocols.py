@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from budget import Engine, Hook, Stage
+from budget.pace import Pace
 from budget.store.files import Drivers
 from tpu.data.inputs import Inputs
 from tpu.data.source import Cursor, Source
@@ -77,8 +78,16 @@ class Trainee(Protocol):
 
     def enter(self, stage: Stage) -> None: ...
 
-    def pace(self, engine: Engine) -> None:
-        """Says, before each loop, how much of the budget is spent."""
+    @property
+    def scales_rate(self) -> bool:
+        """These three are as in `Runner`."""
+
+    def why_not_anneal(self) -> str | None: ...
+
+    def pace(self, pace: Pace) -> None: ...
+
+    def own_rates(self) -> list[float]:
+        """Those that the factor multiplies."""
 
     def override_restored(self, earlier: Mapping[str, Any] | None) -> None:
         """Lets a rate that was changed in the code win over the checkpoint's, which had these."""
@@ -188,6 +197,10 @@ class Program(Protocol):
 
     def use(self, form: str) -> None:
         """Says which form will read the data, before any is read."""
+        return
+
+    def follow(self, source: Any) -> None:
+        """Says that the data has gone back, and that this source has it now."""
         return
 
     def compile(self, form: str, engine: Engine | None) -> None: ...

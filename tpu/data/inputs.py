@@ -108,13 +108,18 @@ def empty_dataset(name: str) -> UsageError:
 
 def _train(task: Task, batch_size: int, rules: Rules) -> Any:
     data = task.train
-    if inspect.isgeneratorfunction(data):
+    if inspect.isgeneratorfunction(data) and not _takes_a_step(data):
         raise UsageError("train: expected a generator, got the function that makes it. Call it.")
     if is_a_function(data):
         return data
     if _is_a_py_dataset(data):
         return PyDatasetReader("train", data, rules, task.steps_per_epoch)
     return _reader("train", data, batch_size, rules)
+
+
+def _takes_a_step(function: Any) -> bool:
+    """One whose arguments all have defaults was more likely meant to be called."""
+    return any(one.default is one.empty for one in inspect.signature(function).parameters.values())
 
 
 def _validation(name: str, data: Any, batch_size: int, rules: Rules) -> Any:

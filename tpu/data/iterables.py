@@ -83,6 +83,7 @@ class Iterated:
         bookmark: The state of an iterator that has one, as Grain's do, from before the batch that
             was last read. So a resume reads that batch again, and can check it.
         may_hold_records: Whether that state could hold some of the data. Grain's is only numbers.
+        is_read_once: Whether it is a generator, or another iterator.
     """
 
     length = None
@@ -92,6 +93,10 @@ class Iterated:
         self.generators = OwnGenerators(rules.turn, repeats=name != "train")
         self.bookmark: bytes | None = None
         self.may_hold_records = not type(iterable).__module__.startswith("grain.")
+        self.is_read_once = isinstance(iterable, Iterator)
+        self.start_over()
+
+    def start_over(self) -> None:
         self._first: list[Any] = []
         self._begun: Iterator[tuple[Any, bytes | None]] | None = None
         self._resumed: Iterator[tuple[Any, bytes | None]] | None = None

@@ -31,6 +31,7 @@ class PyDatasetReader:
 
     Attributes:
         length: The batches in an epoch. An endless dataset has the run's `steps_per_epoch`.
+        epoch: The one that the dataset was last told has begun.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class PyDatasetReader:
         self.generators = OwnGenerators(rules.turn, repeats=name != "train")
         self._dataset = dataset
         self._count = dataset.num_batches
-        self._epoch = -1  # The one that the dataset was last told has begun.
+        self.epoch = -1
         self._pool = futures.Executor()
         self.length: int | None = steps_per_epoch if self._count is None else self._count
 
@@ -68,18 +69,18 @@ class PyDatasetReader:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
-        if self._epoch >= 0:
-            self._epoch = -1
+        if self.epoch >= 0:
+            self.epoch = -1
             self._dataset.on_epoch_end()
 
     def _reach(self, epoch: int) -> None:
         """After a resume this covers all earlier epochs, since each may have reshuffled it."""
         dataset, base = self._dataset, sys.modules["keras"].utils.PyDataset
         listens = any(overrides(dataset, base, f"on_epoch_{edge}") for edge in ("begin", "end"))
-        while listens and self._epoch < epoch:
-            if self._epoch >= 0:
+        while listens and self.epoch < epoch:
+            if self.epoch >= 0:
                 dataset.on_epoch_end()
-            self._epoch += 1
+            self.epoch += 1
             dataset.on_epoch_begin()
         if dataset.num_batches != self._count:
             raise UsageError(

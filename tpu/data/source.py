@@ -103,9 +103,13 @@ class Source(Protocol):
     """The training batches. `Stream` has those that Python makes, `DatasetSource` a dataset's.
 
     A bookmark is an iterator's own state. It may hold records of the data.
+
+    Attributes:
+        can_go_back: Whether `move_to` may come after batches were read. Else a new one is made.
     """
 
     facts: Facts
+    can_go_back: bool = False
 
     @property
     def bookmark_files(self) -> Sequence[str]:

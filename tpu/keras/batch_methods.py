@@ -153,7 +153,7 @@ class _Mlflow(Cadence):
         optimizer = internals.innermost(self.callback.model.optimizer)
         accumulated = optimizer.gradient_accumulation_steps or 1
         period = accumulated * self.callback.log_every_n_steps
-        phase = (int(internals.schedule_count(optimizer)) + 1) % period
+        phase = (int(internals.update_count(optimizer)) + 1) % period
         return executions.number_after(0 if phase < accumulated else period - phase)
 
     def wants(self, number: int, executions: Executions) -> bool:

@@ -247,7 +247,14 @@ class Callbacks(Hook):
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
+        # In a job that goes back, the loggers have their files open.
+        loggers = [one for one in self._callbacks if self._has_begun and isinstance(one, _LOGGERS)]
+        for one in loggers:
+            one.on_train_end()
         self._memory.cut_logs(state["callbacks"])
+        for one in loggers:
+            one.on_train_begin()
+        self._open_epoch = None
         self._begin()  # It wipes what the callbacks have learned, so it comes first.
         if state["open_epoch"] is not None and self._wants_epochs:
             self._reopen_epoch(state["open_epoch"])

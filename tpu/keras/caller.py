@@ -39,7 +39,7 @@ class Caller:
         """`index` is the epoch or the batch. `stale` are the `logs` of earlier weights."""
         given = set(logs)
         for callback in callbacks:
-            with self._watching(callback, method):
+            with self._watching(engine, callback, method):
                 if monitors.lacks_its_score(callback, method, logs, stale or {}):
                     self._call_without_score(callback, method, index, logs)
                 else:
@@ -71,7 +71,7 @@ class Caller:
             )
 
     @contextlib.contextmanager
-    def _watching(self, callback: Callback, method: str) -> Iterator[None]:
+    def _watching(self, engine: Engine, callback: Callback, method: str) -> Iterator[None]:
         model, who = self._model, f"{type(callback).__name__}.{method}"
         compilation = internals.compilation_of(model)
         weights = [] if model.run_eagerly else model.weights
@@ -80,10 +80,11 @@ class Caller:
             yield
         except (AttributeError, TypeError) as error:
             schedules = map(internals.schedule_of, optimizers_by_path(model).values())
-            if internals.is_about_setting_a_schedule(error) and any(schedules):
+            setter = "anneal does too" if engine.config.annealer else "the optimizer has a schedule"
+            has_one = engine.config.annealer or any(schedules)
+            if internals.is_about_setting_a_schedule(error) and has_one:
                 raise UsageError(
-                    f"{who} sets the learning rate, but the optimizer has a schedule. "
-                    "Use one of the two."
+                    f"{who} sets the learning rate, but {setter}. Use one of the two."
                 ) from error
             raise
         if method == "on_train_end":

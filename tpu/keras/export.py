@@ -140,7 +140,6 @@ class Exporter:
                 ):
                     weight.assign(value)
         else:
-            vars(self._model).setdefault("optimizer", None)  # Only `compile` gives it one.
             with internals.uncompiled(self._model):
                 self._model.load_weights(path)
 

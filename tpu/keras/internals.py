@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -80,9 +80,31 @@ def schedule_of(optimizer: Any) -> Any:
     return rate if callable(rate) else None
 
 
-def schedule_count(optimizer: Any) -> Any:
-    """The count that a schedule is called with. `iterations` divides it by the accumulation."""
+def update_count(optimizer: Any) -> Any:
+    """The variable that each update writes. `iterations` divides it by the accumulation."""
     return innermost(optimizer)._iterations
+
+
+def own_rate(optimizer: keras.Optimizer) -> Any:
+    """Its rate, whatever `rate_times` makes of it."""
+    return type(optimizer)._get_current_learning_rate(optimizer)
+
+
+@contextlib.contextmanager
+def rate_times(optimizer: keras.Optimizer, factor: Callable[[], Any]) -> Iterator[None]:
+    """It leaves the optimizer's variables and config as they are, and so every saved file too."""
+    attributes, name = vars(optimizer), "_get_current_learning_rate"
+
+    def scaled() -> Any:
+        own = keras.ops.convert_to_tensor(own_rate(optimizer))
+        return own * keras.ops.cast(factor(), own.dtype)
+
+    is_outermost = attributes.setdefault(name, scaled) is scaled
+    try:
+        yield
+    finally:
+        if is_outermost:
+            del attributes[name]
 
 
 def copy_exclusions(source: keras.Optimizer, target: keras.Optimizer) -> None:
@@ -163,7 +185,7 @@ def holding(variables: Sequence[keras.Variable], values: Sequence[Any]) -> Itera
 def uncompiled(model: keras.Model) -> Iterator[None]:
     """Hides the optimizer and the loss, which may refer to classes that a reader lacks."""
     attributes = vars(model)  # Not `setattr`, which Keras tracks.
-    kept = {name: attributes[name] for name in ("compiled", "optimizer", "built")}
+    kept = {name: attributes.get(name) for name in ("compiled", "optimizer", "built")}
     # A model with a `train_step` and no `call` has weights, yet never counts as built.
     attributes.update(compiled=False, optimizer=None, built=True)
     try:

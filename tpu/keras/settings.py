@@ -116,8 +116,8 @@ def _read(task: Task) -> dict[str, Any]:
         "loss": _loss(model),
         "precision": ", ".join(sorted({layer.dtype_policy.name for layer in layers})),
         "jit_compile": bool(model.jit_compile),
-        "frozen layers": _share([not layer.trainable for layer in layers]),
-        "trainable weights": _share([one.trainable for one in model.weights])
+        "frozen layers": share_of([not layer.trainable for layer in layers]),
+        "trainable weights": share_of([one.trainable for one in model.weights])
         if model.built
         else None,
         **dict(_optimizer_values(model)),
@@ -128,7 +128,7 @@ def _read(task: Task) -> dict[str, Any]:
     }
 
 
-def _share(flags: list[bool]) -> str:
+def share_of(flags: list[bool]) -> str:
     if all(flags) or not any(flags):
         return "all" if any(flags) else "none"
     return f"{sum(flags)} of {len(flags)} {checksum(str(flags))}"

@@ -1,17 +1,20 @@
-"""The optimizer and the learning rate of each stage, and the pace of each `BudgetSchedule`."""
+"""The optimizer and the learning rate of each stage."""
 
 from __future__ import annotations
 
+import contextlib
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 
-from budget import Engine, Stage
+from budget import Stage
 from budget.errors import UsageError, shown
 from budget.log import logger
-from tpu.keras.internals import copy_exclusions, innermost, members_of, schedule_count, schedule_of
+from budget.options.config import Config
+from tpu.keras.internals import copy_exclusions, innermost, members_of, own_rate, schedule_of
+from tpu.keras.pacing import Pacing, budget_schedules_of
 from tpu.keras.state import optimizers_by_path, optimizers_of
 from tpu.schedule import BudgetSchedule
 
@@ -19,23 +22,40 @@ RATE_SETTERS = (keras.callbacks.ReduceLROnPlateau, keras.callbacks.LearningRateS
 
 
 class Stages:
-    """Gives a model the optimizer and the rate of each stage, and paces each `BudgetSchedule`.
+    """Gives a model the optimizer and the rate of each stage.
 
     Attributes:
         entered: How many stages this job has entered.
+        pacing: This stage's, if its steps follow the engine's pace.
     """
 
-    def __init__(self, model: keras.Model, stages: Sequence[Stage]) -> None:
+    def __init__(self, model: keras.Model, stages: Sequence[Stage], config: Config) -> None:
         self.entered = 0
-        self._model = model
+        self.pacing: Pacing | None = None
+        self._model, self._config = model, config
         self._schedules = list(_planned_schedules(model, stages))
         self._trained: set[int] | None = None
-        self._pacings: list[_Pacing] | None = None
+        self._annealed = contextlib.ExitStack()
 
     @property
     def follow_the_budget(self) -> bool:
-        schedules = [*self._schedules, *map(schedule_of, optimizers_by_path(self._model).values())]
+        schedules = [*self._schedules, *budget_schedules_of(self._model)]
         return any(isinstance(schedule, BudgetSchedule) for schedule in schedules)
+
+    def why_not_anneal(self, callbacks: Sequence[keras.callbacks.Callback]) -> str | None:
+        optimizers = optimizers_by_path(self._model).values()
+        setters = [*self._schedules, *filter(None, map(schedule_of, optimizers))]
+        setters += [one for one in callbacks if isinstance(one, RATE_SETTERS)]
+        if setters:
+            return (
+                f"{getattr(setters[0], '__name__', type(setters[0]).__name__)} sets the learning "
+                "rate too. Take it out, and give the optimizer its peak rate as a number"
+            )
+        return None if optimizers else "the model has no Keras optimizer"
+
+    def own_rates(self) -> list[float]:
+        optimizers = map(innermost, optimizers_by_path(self._model).values())
+        return [float(keras.ops.convert_to_numpy(own_rate(one))) for one in optimizers]
 
     def check_callbacks(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
         has_schedule = self._schedules or any(map(schedule_of, members_of(self._model.optimizer)))
@@ -50,6 +70,7 @@ class Stages:
         """Call it under the strategy's scope."""
         model, trained = self._model, self._trained
         self.entered += 1
+        self.close()
         self.note_what_is_trained()
         sets_either = not (stage.optimizer is None and stage.learning_rate is None)
         if sets_either and len(optimizers_of(model)) > 1:
@@ -65,23 +86,17 @@ class Stages:
             model.optimizer = _fresh_copy(model.optimizer)
         if (rate := stage.learning_rate) is not None:
             model.optimizer.learning_rate = rate if callable(rate) else float(rate)
-        _separate_schedules(optimizers_by_path(model).values())
-        self._pacings = None
+        scales = bool(self._config.annealer or self._config.rewind)
+        self.pacing = Pacing(model, scales=scales) if scales or budget_schedules_of(model) else None
+        if self.pacing and self._config.annealer:  # Callbacks see the rate that is in use.
+            self._annealed.enter_context(self.pacing.applied())
+
+    def close(self) -> None:
+        self._annealed.close()
 
     def note_what_is_trained(self) -> None:
         """Call it again once a model that had no variables yet is built."""
         self._trained = set(map(id, self._model.trainable_variables)) or None
-
-    def pace(self, engine: Engine) -> None:
-        """Tells each `BudgetSchedule` how much of the budget is spent, before each loop."""
-        if self._pacings is None:  # Only now, since a step may make an optimizer as it is traced.
-            self._pacings = [
-                _Pacing(optimizer)
-                for optimizer in optimizers_by_path(self._model).values()
-                if isinstance(schedule_of(optimizer), BudgetSchedule)
-            ]
-        for pacing in self._pacings:
-            pacing.update(engine.progress.step, engine.budget_share, engine.budget_share_per_step)
 
 
 def _planned_schedules(model: keras.Model, stages: Sequence[Stage]) -> Iterator[Any]:
@@ -127,28 +142,3 @@ def _replace(model: keras.Model, optimizer: keras.Optimizer) -> None:
     if isinstance(model.optimizer, scaled) and not isinstance(optimizer, scaled):
         optimizer = scaled(optimizer)  # As `compile` does for float16.
     model.optimizer = optimizer
-
-
-class _Pacing:
-    """Paces one optimizer, which a custom step may apply several times a step, or seldom."""
-
-    def __init__(self, optimizer: keras.Optimizer) -> None:
-        self._optimizer = optimizer
-        self._first: tuple[int, int] | None = None  # A step, and the optimizer's count there.
-
-    def update(self, step: int, share: float, share_per_step: float) -> None:
-        count = int(schedule_count(self._optimizer).numpy())
-        first_step, first_count = self._first = self._first or (step, count)
-        updates = count - first_count
-        steps_per_update = (step - first_step) / updates if updates > 0 else 1.0
-        schedule_of(self._optimizer).pace(count, share, share_per_step * steps_per_update)
-
-
-def _separate_schedules(optimizers: Iterable[keras.Optimizer]) -> None:
-    """A `BudgetSchedule` follows one count, so optimizers that share one each get their own."""
-    seen = set()
-    for optimizer in optimizers:
-        if isinstance(schedule := schedule_of(optimizer), BudgetSchedule):
-            if id(schedule) in seen:
-                innermost(optimizer).learning_rate = schedule.twin()
-            seen.add(id(schedule))

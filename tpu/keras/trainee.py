@@ -5,21 +5,23 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from budget import Engine, Stage
+from budget import Stage
+from budget.pace import Pace
 from tpu.keras import export
 from tpu.keras.inputs import KerasRules
 from tpu.keras.settings import Settings
 from tpu.keras.stages import Stages
+from tpu.options import FitOptions
 from tpu.task import Task
 
 
 class KerasTrainee:
-    def __init__(self, task: Task, exported: str) -> None:
+    def __init__(self, task: Task, options: FitOptions) -> None:
         self.model, self._callbacks = task.model, task.callbacks
         self._settings = Settings(task)
-        self.stages = Stages(task.model, task.stages)
+        self.stages = Stages(task.model, task.stages, options)
         self.rules = KerasRules(task)
-        self._exporter = export.Exporter(task.model, exported)
+        self._exporter = export.Exporter(task.model, options.export)
 
     @property
     def is_eager(self) -> bool:
@@ -44,8 +46,19 @@ class KerasTrainee:
     def enter(self, stage: Stage) -> None:
         self.stages.enter(stage)
 
-    def pace(self, engine: Engine) -> None:
-        self.stages.pace(engine)
+    @property
+    def scales_rate(self) -> bool:
+        return True
+
+    def why_not_anneal(self) -> str | None:
+        return self.stages.why_not_anneal(self._callbacks)
+
+    def own_rates(self) -> list[float]:
+        return self.stages.own_rates()
+
+    def pace(self, pace: Pace) -> None:
+        if self.stages.pacing:
+            self.stages.pacing.set(pace)
 
     def override_restored(self, earlier: Mapping[str, Any] | None) -> None:
         self._settings.override_restored(earlier, self.stages.entered)
@@ -60,4 +73,5 @@ class KerasTrainee:
         self._exporter.load_weights(folder)
 
     def close(self) -> None:
+        self.stages.close()
         self._settings.note_the_end()

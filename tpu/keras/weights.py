@@ -16,7 +16,7 @@ from budget.overrides import overrides
 from budget.store.kept import NothingToLoadError
 from tpu.keras import export, internals
 from tpu.keras.places import places_of
-from tpu.keras.settings import _share
+from tpu.keras.settings import share_of
 from tpu.keras.state import given_names
 from tpu.state.checkpoint import Stored
 from tpu.state.matching import Entry, Side, Traits
@@ -88,7 +88,7 @@ class KerasWeights:
         with np.load(path) as arrays:
             count = len(arrays)
         began = stored.notes.get("settings", {}).get("trainable weights") or ""
-        now = _share([one.trainable for one in self._variables])
+        now = share_of([one.trainable for one in self._variables])
         # A stage may have frozen others since the run began, and then the count differs.
         is_other = began.startswith(f"{count} of ") and began != now
         if is_other or count != len(self._model.trainable_weights):

@@ -211,6 +211,8 @@ def _by_order(present: Sequence[Entry], stored: Sequence[Entry]) -> dict[Entry, 
             if len(ours) == len(theirs) and all(map(Entry.takes, ours, theirs)):
                 pairs.update(zip(ours, theirs, strict=True))
             continue
+        if group == "other" and any(one.key == "pace.line" for one in present):
+            theirs = _without_schedules(theirs, len(theirs) - len(ours))
         if len(ours) != len(theirs):
             raise _other_count(group, len(theirs), len(ours))
         for entry in ours:
@@ -224,6 +226,15 @@ def _by_order(present: Sequence[Entry], stored: Sequence[Entry]) -> dict[Entry, 
             theirs.remove(source)
             pairs[entry] = source
     return pairs
+
+
+def _without_schedules(stored: Sequence[Entry], surplus: int) -> list[Entry]:
+    """Format 1 has two variables for each `BudgetSchedule`, after those that Keras lists."""
+    left = list(stored)
+    for kind in [((), "int64"), ((2,), "float32")] * (surplus // 2):
+        for entry in [one for one in left if (one.shape, one.dtype) == kind][-1:]:
+            left.remove(entry)
+    return left
 
 
 def _other_count(group: str, had: int, has: int) -> _MisfitError:

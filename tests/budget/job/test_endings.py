@@ -207,7 +207,7 @@ def test_a_compile_that_has_come_is_not_waited_for_again():
 @pytest.mark.parametrize("end", [{"max_steps": 5, "time_budget": 9}, {"total_time_budget": 9}])
 def test_a_finished_run_with_no_metrics_is_evaluated_when_called_again(end):
     first = simulate(eval_secs=20, **end).result
-    assert (first.finished, first.metrics) == (True, {})
+    assert (first.finished, list(first.metrics)) == (True, ["loss"])
     again = simulate(eval_secs=1, **end)
     assert (again.loop_sizes, again.result.metrics["val_loss"]) == ([], 0.5)
     before = contents()

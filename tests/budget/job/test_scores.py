@@ -223,4 +223,4 @@ def test_a_finished_run_that_had_no_time_to_evaluate_reports_no_earlier_score():
         return 1 if step <= 10 else 100
 
     run = simulate(step_secs=1, eval_secs=eval_secs, eval_every="10steps", time_budget=19)
-    assert (run.evaluated_at, run.result.finished, run.result.metrics) == ([10], True, {})
+    assert (run.evaluated_at, run.result.finished, [*run.result.metrics]) == ([10], True, ["loss"])

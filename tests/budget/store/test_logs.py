@@ -30,7 +30,7 @@ def test_the_files_have_their_columns_and_the_summary_is_strict():
         "val_loss",
         "val_accuracy",
     ]
-    assert summary()["metrics"] == {"val_loss": 0.5, "val_accuracy": None}
+    assert summary()["metrics"] == {"loss": 0.2, "val_loss": 0.5, "val_accuracy": None}
 
 
 def test_a_late_metric_gets_its_column_and_names_stay_text(caplog):

@@ -35,7 +35,7 @@ class JaxBackend(Backend):
 
     def __init__(self, task: Task, options: FitOptions, clock: Clock) -> None:
         connection.warn_of_an_idle_gpu()
-        self._options, self._trainee = options, _trainee_of(task, options.export)
+        self._options, self._trainee = options, _trainee_of(task, options)
         self.inputs = Inputs.of(task, self._trainee.rules)
         devices = connection.devices_for(self._trainee.arrays())
         cache = Cache(options.compile_cache != OFF)
@@ -93,12 +93,12 @@ class JaxBackend(Backend):
         self._context.cache.close()
 
 
-def _trainee_of(task: Task, exported: str) -> PureTrainee:
+def _trainee_of(task: Task, options: FitOptions) -> PureTrainee:
     if isinstance(task.model, JaxModel):
-        return PlainTrainee(task, exported)
+        return PlainTrainee(task, options)
     from tpu.backends.jax.keras_trainee import PureKerasTrainee
 
-    return PureKerasTrainee(task, exported)
+    return PureKerasTrainee(task, options)
 
 
 make, set_up = JaxBackend, connection.set_up

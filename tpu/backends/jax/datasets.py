@@ -170,8 +170,7 @@ class _Fetched(Batches):
         return block
 
     def skip(self, count: int) -> int:
-        """It comes before any is taken."""
-        return self._cursor.skip(count)
+        return super().skip(count) if self._thread else self._cursor.skip(count)
 
     def at_rest(self) -> Cursor | None:
         """The cursor, unless it is busy or has passed a bad batch."""

@@ -232,6 +232,7 @@ class FromPython(Stream):
         if isinstance(reader, Arrays) and reader.fit_a_device and not reader.rules.preprocess:
             held = for_the_device("train", reader.take(slice(None)))
             self.arrays = jax.tree.map(lambda one: devices.copy(one, devices.replicated), held)
+            self.can_go_back = True
 
     @property
     def example(self) -> Any:

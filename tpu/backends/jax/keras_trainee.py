@@ -16,6 +16,7 @@ from tpu.keras.inputs import with_nones
 from tpu.keras.places import Reach, places_of
 from tpu.keras.trainee import KerasTrainee
 from tpu.metrics import flat
+from tpu.options import FitOptions
 from tpu.state.matching import Entry
 from tpu.task import Task
 
@@ -26,7 +27,7 @@ class PureKerasTrainee(KerasTrainee):
     A step would take any other for a constant, and a schedule or a loss weight would freeze.
     """
 
-    def __init__(self, task: Task, exported: str) -> None:
+    def __init__(self, task: Task, options: FitOptions) -> None:
         model = task.model
         for method in (model.train_step, *([model.test_step] if task.validation else [])):
             if len(inspect.signature(method).parameters) == 1:
@@ -34,7 +35,7 @@ class PureKerasTrainee(KerasTrainee):
                     f"On JAX, expected {method.__name__}(self, state, data), got one that takes "
                     "only the data, as on TensorFlow. Rewrite it, or set KERAS_BACKEND=tensorflow."
                 )
-        super().__init__(task, exported)
+        super().__init__(task, options)
         self._variables: list[keras.Variable] = []
         self._optimizers: dict[str, keras.Optimizer] = {}
 
@@ -62,6 +63,9 @@ class PureKerasTrainee(KerasTrainee):
             for _, value, reach in places
             if isinstance(value, keras.Variable) and (reach < Reach.BORROWED or not value.shape)
         ]
+        for path, variable in self.stages.pacing.variables.items() if self.stages.pacing else ():
+            groups["idle"].append(variable)
+            paths[id(variable)] = path
         found: dict[int, tuple[Entry, keras.Variable]] = {}
         for group, variables in groups.items():
             new = {id(one): one for one in variables if id(one) not in found}
@@ -88,7 +92,17 @@ class PureKerasTrainee(KerasTrainee):
     def train_step(self, leaves: list[Any], batch: Any) -> tuple[list[Any], dict[str, Any]]:
         optimizer = self.model.optimizer
         slots = optimizer.variables if optimizer else []
-        return self._step(self.model.train_step, [slots], leaves, self._weighed(batch))
+        return self._step(self._paced_step, [slots], leaves, self._weighed(batch))
+
+    def _paced_step(self, state: Any, batch: Any) -> Any:
+        with self._paced():
+            results = self.model.train_step(state, batch)
+        if self.stages.pacing:
+            self.stages.pacing.advance()
+        return results
+
+    def _paced(self) -> contextlib.AbstractContextManager[None]:
+        return self.stages.pacing.applied() if self.stages.pacing else contextlib.nullcontext()
 
     def test_step(self, leaves: list[Any], batch: Any) -> tuple[list[Any], dict[str, Any]]:
         return self._step(self.model.test_step, [], leaves, with_nones(batch))
@@ -120,7 +134,8 @@ class PureKerasTrainee(KerasTrainee):
         self.model.reset_metrics()
 
     def rates(self) -> dict[str, float]:
-        rates = {name: one.learning_rate for name, one in self._optimizers.items()}
+        with self._paced():
+            rates = {name: one.learning_rate for name, one in self._optimizers.items()}
         return {name: float(keras.ops.convert_to_numpy(rate)) for name, rate in rates.items()}
 
     def note_written(self, indices: Collection[int]) -> None:

@@ -16,17 +16,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from budget import Engine, Stage
+from budget import Stage
 from budget.errors import DamagedCheckpointError, UsageError, shown
+from budget.pace import WHILE_COMPILING, Pace, factor_on, share_on
 from tpu.backends import choice
 from tpu.backends.jax.plain_batches import PlainRules, unboxed
 from tpu.jax_model import JaxModel
 from tpu.metrics import flat
+from tpu.options import FitOptions
 from tpu.state.matching import Entry
 from tpu.task import Task
 
 _EXPORT = "state.npz"
-_SHARE = "budget_share"
+_SHARE, _FACTOR = "budget_share", "rate_factor"
+_INJECTED, _SCHEDULED = {"hyperparams", "learning_rate"}, {"hyperparams_states", "learning_rate"}
 # A step may write these back as they were, as `optax.inject_hyperparams` does.
 _ALWAYS = {"hyperparams", "learning_rate"}
 # What the last job in this process left in each model's state, which is then not the code's doing.
@@ -34,14 +37,15 @@ _LEFT = weakref.WeakKeyDictionary[JaxModel, Mapping[str, Any]]()
 
 
 class PlainTrainee:
-    """A random key is a leaf of plain numbers. The last leaf holds the budget's share."""
+    """A random key is a leaf of plain numbers. The last two leaves hold the pace."""
 
     is_eager = False
     caveats = ()
     shaping = jax.__version__
 
-    def __init__(self, task: Task, kind: str) -> None:
-        self._model = model = task.model
+    def __init__(self, task: Task, options: FitOptions) -> None:
+        self._model, model, kind = task.model, task.model, options.export
+        self._scales = bool(options.annealer or options.rewind)
         if (task.validation is not None or task.validation_split) and not model.eval_step:
             raise UsageError("validation is given, and the JaxModel has no eval_step.")
         if kind == "trainable":
@@ -55,14 +59,43 @@ class PlainTrainee:
         self._exports = kind != "none"
         self._seed = choice.seed()
         self._hyperparameters = _Hyperparameters(model)
-        self._line: Any = np.zeros(2, np.float32)  # The share, and what each step adds to it.
+        self._steps: Any
+        self._line: Any
+        self.pace(WHILE_COMPILING)
         self._keys: dict[int, Any] = {}
         self._names: list[str] = []
+        self._rates: list[int] = []
         self._structure: Any = None
 
     @property
     def follows_the_budget(self) -> bool:
-        return _SHARE in inspect.signature(self._model.train_step).parameters
+        return self._takes(_SHARE)
+
+    @property
+    def scales_rate(self) -> bool:
+        return self.why_not_anneal() is None
+
+    def why_not_anneal(self) -> str | None:
+        if self._takes(_FACTOR) or self._injected():
+            return None
+        if self._leaves_named(_SCHEDULED):
+            return "inject_hyperparams has a schedule for the rate. Give it the peak as a number"
+        return (
+            "nothing would use its factor. Make the optimizer with optax.inject_hyperparams, or "
+            "give train_step an argument `rate_factor`, and multiply the rate by that"
+        )
+
+    def _takes(self, argument: str) -> bool:
+        return argument in inspect.signature(self._model.train_step).parameters
+
+    def _injected(self) -> list[int]:
+        """The leaves that are rates for us to scale."""
+        is_theirs = self._takes(_FACTOR) or self._leaves_named(_SCHEDULED)
+        return [] if is_theirs else self._leaves_named(_INJECTED)
+
+    def _leaves_named(self, words: set[str]) -> list[int]:
+        names = self._names or [_name(at) for at, _ in jax.tree.leaves_with_path(self._model.state)]
+        return [index for index, name in enumerate(names) if words <= {*name.split("/")}]
 
     @property
     def settings(self) -> Mapping[str, Any]:
@@ -96,41 +129,49 @@ class PlainTrainee:
             Entry("weights", index, f"state/{name}", leaf.shape, leaf.dtype.name)
             for index, (name, leaf) in enumerate(zip(self._names, self.read(), strict=False))
         ]
-        return [*entries, Entry("idle", 0, _SHARE, (2,), "float32")]
+        self._rates = self._injected()
+        steps = Entry("idle", 0, "pace.steps", (), "int32")
+        return [*entries, steps, Entry("idle", 1, "pace.line", (4,), "float32")]
 
     def read(self) -> Iterator[Any]:
-        return iter([*self._leaves_of(self._model.state, "model.state"), self._line])
+        return iter([*self._leaves_of(self._model.state, "model.state"), self._steps, self._line])
 
     def write(self, leaves: Iterable[tuple[int, Any]]) -> None:
         new = list(self.read())
         for index, leaf in leaves:
             new[index] = leaf
-        *own, self._line = new
+        *own, self._steps, self._line = new
         self._model.state = self._state_of(own)
 
     @contextlib.contextmanager
     def holding(self, leaves: Sequence[Any]) -> Iterator[None]:
-        kept, self._model.state = self._model.state, self._state_of(leaves[:-1])
+        kept, self._model.state = self._model.state, self._state_of(leaves[:-2])
         try:
             yield
         finally:
             self._model.state = kept
 
     def train_step(self, leaves: list[Any], batch: Any) -> tuple[list[Any], dict[str, Any]]:
-        *own, line = leaves
-        extra = {}
-        if self.follows_the_budget:
-            extra, line = {_SHARE: jnp.clip(line[0], 0, 1)}, line.at[0].add(line[1])
-        result = self._model.train_step(self._state_of(own), unboxed(batch), **extra)
+        *own, steps, line = leaves
+        formulas = {_SHARE: share_on, _FACTOR: factor_on}
+        extra = {x: of(line, steps, jnp.minimum) for x, of in formulas.items() if self._takes(x)}
+        rates, given = self._rates if self._scales else [], list(own)
+        factor = factor_on(line, steps, jnp.minimum) if rates else 1.0
+        for index in rates:
+            given[index] = (own[index] * factor).astype(own[index].dtype)
+        result = self._model.train_step(self._state_of(given), unboxed(batch), **extra)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise UsageError(
                 f"train_step: expected it to return (state, metrics), got {type(result).__name__}."
             )
-        metrics = _metrics("train_step", result[1])
-        return [*self._leaves_of(result[0], "train_step"), line], metrics
+        metrics, new = _metrics("train_step", result[1]), self._leaves_of(result[0], "train_step")
+        for index in rates:  # The state keeps its own rate, or what the step has made of it.
+            unscaled = (new[index] / factor).astype(own[index].dtype)
+            new[index] = jnp.where(new[index] == given[index], own[index], unscaled)
+        return [*new, steps + 1 if extra or rates else steps, line], metrics
 
     def test_step(self, leaves: list[Any], batch: Any) -> tuple[list[Any], dict[str, Any]]:
-        metrics = self._model.eval_step(self._state_of(leaves[:-1]), unboxed(batch))
+        metrics = self._model.eval_step(self._state_of(leaves[:-2]), unboxed(batch))
         return leaves, _metrics("eval_step", metrics)
 
     def _leaves_of(self, state: Any, name: str) -> list[Any]:
@@ -156,12 +197,17 @@ class PlainTrainee:
     def enter(self, stage: Stage) -> None:
         pass
 
-    def pace(self, engine: Engine) -> None:
-        if self.follows_the_budget:
-            self._line = np.array([engine.budget_share, engine.budget_share_per_step], np.float32)
+    def pace(self, pace: Pace) -> None:
+        self._steps, self._line = np.array(pace.steps, np.int32), np.array(pace.line, np.float32)
+
+    def own_rates(self) -> list[float]:
+        leaves = list(self.read()) if self._rates else []
+        return [float(np.asarray(leaves[index])) for index in self._rates]
 
     def rates(self) -> dict[str, float]:
-        return {}
+        if not (rates := self.own_rates()):
+            return {}
+        return {"learning_rate": rates[0] * factor_on(np.array(self._line), int(self._steps), min)}
 
     def override_restored(self, earlier: Mapping[str, Any] | None) -> None:
         self._hyperparameters.override_restored(earlier or {})

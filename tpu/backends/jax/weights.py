@@ -13,6 +13,7 @@ import numpy as np
 from budget.errors import DamagedCheckpointError
 from tpu.backends.jax.plain_trainee import PlainTrainee
 from tpu.jax_model import JaxModel
+from tpu.options import FitOptions
 from tpu.state.checkpoint import Stored
 from tpu.state.matching import Entry, Side, match
 from tpu.task import Task
@@ -24,7 +25,7 @@ class PlainWeights:
     def __init__(self, model: JaxModel) -> None:
         # Building turns plain numbers into arrays, so it is done on a stand-in.
         self._model, self._copy = model, JaxModel(model.state, model.train_step)
-        self._trainee = PlainTrainee(Task(self._copy, None), "model")
+        self._trainee = PlainTrainee(Task(self._copy, None), FitOptions())
         self.entries = [one for one in self._trainee.build(None) if one.group == "weights"]
         self.traits: dict[str, Any] = {}
 

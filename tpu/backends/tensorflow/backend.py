@@ -41,7 +41,7 @@ class TensorFlowBackend(Backend):
         strategy.warn_of_an_idle_gpu()
         self._options, self._clock = options, clock
         replicas = Replicas(task.model.distribute_strategy)  # First: it lets Keras read a TPU.
-        trainee = KerasTrainee(task, options.export)
+        trainee = KerasTrainee(task, options)
         self.inputs = Inputs.of(without_ragged_arrays(task), trainee.rules)
         with tf.device("CPU:0"):
             stop = tf.Variable(False, trainable=False, name="stop")

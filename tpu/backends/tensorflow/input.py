@@ -110,7 +110,7 @@ class FromPython(Stream):
         self.look_up: Callable[[tf.Tensor], Any] | None = None
         may_hold = replicas.is_local and not reader.rules.preprocess
         if isinstance(reader, Arrays) and reader.fit_a_device and may_hold:
-            self.look_up = _on_the_device(reader, self._prepare)
+            self.look_up, self.can_go_back = _on_the_device(reader, self._prepare), True
 
     @functools.cached_property
     def reading(self) -> Reading:
@@ -140,6 +140,7 @@ class FromPython(Stream):
         return self.reading.open()
 
     def close(self) -> None:
+        super().close()
         if "reading" in vars(self):
             self.reading.close()
 

@@ -67,7 +67,8 @@ class TensorFlowProgram(Program):
         whole, split = map(self._batch_spec, (self._reading.dataset, self._reading.first_pass))
         with steps.built(self._model, whole, context.replicas):
             began = context.clock.now()
-            self.step = steps.Step(self._model, "train_step", split, context.replicas)
+            pacing = context.trainee.stages.pacing
+            self.step = steps.Step(self._model, "train_step", split, context.replicas, pacing)
         self.trace_secs = context.clock.now() - began
         self.compile_costs = {"graph": 1.5, "xla": 3.0, "fused": 3.0, "unrolled": 9.0}
         context.trainee.stages.note_what_is_trained()
@@ -102,6 +103,13 @@ class TensorFlowProgram(Program):
     def use(self, form: str) -> None:
         self._reading.stacks = form in BLOCK_FORMS
         self._loops = {name: loop for name, loop in self._loops.items() if name == form}
+
+    def follow(self, source: FromDataset | FromPython) -> None:
+        """Its batches are stacked as before, so that the traced loops take them."""
+        source.reading.layout, source.reading.stacks = self._reading.layout, self._reading.stacks
+        self._source, self._reading = source, source.reading
+        if self._reading.stacks:
+            self._sample()  # A later stage may ask for one, and by then it would be too late.
 
     def compile(self, form: str, engine: Engine | None) -> None:
         """Each trace of the step is checked: a stage may bring another optimizer."""

@@ -30,7 +30,8 @@ class _Inventory:
 
     Attributes:
         groups: The first four hold what they did in format 1, in its order, since its checkpoints
-            have no keys. `idle` is what the model holds and this step does not touch.
+            have no keys. `idle` is what the model holds and this step does not touch, and the
+            pace: a checkpoint may lack those.
         entries: Each variable of the groups, by its description.
     """
 
@@ -45,12 +46,16 @@ class _Inventory:
         listed["metrics"] = [*listed["metrics"], *step.sums.values()]
         attributes = [one for _, one in sorted(vars(model).items()) if isinstance(one, tf.Variable)]
         listed["other"] = [*listed["other"], *attributes]
+        paced = step.pacing.variables if step.pacing else {}
+        of_the_pace = self._new(paced.values())
         self.groups = {name: self._new(variables) for name, variables in listed.items()}
         self._unlisted = self._new(sorted(step.variables, key=lambda variable: variable.name))
         self.groups["other"] += self._unlisted
         self.groups["idle"] = self._new(one.value for one in places if one.reach < Reach.BORROWED)
+        self.groups["idle"] += of_the_pace
 
         paths = {id(sums): f"logs.{name}" for name, sums in step.sums.items()}
+        paths |= {id(variable.value): key for key, variable in paced.items()}
         for path, value, _ in places:
             whole = _unwrapped(value)
             paths.setdefault(id(whole), path)

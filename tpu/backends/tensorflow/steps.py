@@ -18,6 +18,7 @@ from tpu.backends.tensorflow.replicas import Replicas
 from tpu.backends.tensorflow.startup import stable_names
 from tpu.keras import internals, state
 from tpu.keras.inputs import with_nones
+from tpu.keras.pacing import Pacing
 from tpu.metrics import BATCH_WEIGHT, flat, settled
 from tpu.state.computation import Role
 
@@ -82,8 +83,16 @@ class Step:
         run: Takes one batch, as `spec` describes it. A graph, unless the model runs eagerly.
     """
 
-    def __init__(self, model: keras.Model, method: str, spec: Any, replicas: Replicas) -> None:
-        self.spec = spec
+    def __init__(
+        self,
+        model: keras.Model,
+        method: str,
+        spec: Any,
+        replicas: Replicas,
+        pacing: Pacing | None = None,
+    ) -> None:
+        self.spec, self.pacing = spec, pacing
+        self._paced = pacing.applied if pacing else contextlib.nullcontext
         self.is_eager = bool(model.run_eagerly)
         self._model = model
         self._method = method
@@ -99,9 +108,16 @@ class Step:
                 self.run = function.get_concrete_function(spec)
 
     def _run(self, batch: Any) -> None:
-        logs = self._strategy.run(getattr(self._model, self._method), args=(with_nones(batch),))
+        with self._paced():
+            logs = self._strategy.run(self._on_a_replica, args=(with_nones(batch),))
         if self._is_custom:
             self._returned.add(logs, batch)
+
+    def _on_a_replica(self, batch: Any) -> Any:
+        logs = getattr(self._model, self._method)(batch)
+        if self.pacing:
+            self.pacing.advance()
+        return logs
 
     @functools.cached_property
     def compiled(self) -> Any:
@@ -219,7 +235,7 @@ class Step:
     def _uses(self, optimizer: keras.Optimizer) -> bool:
         if self.is_eager or self._is_tpu:
             return optimizer.built
-        return bool(self._inputs_for([internals.schedule_count(optimizer)]))
+        return bool(self._inputs_for([internals.update_count(optimizer)]))
 
     @functools.cached_property
     def _reset(self) -> Callable[[], None]:
@@ -233,7 +249,7 @@ class Step:
     @functools.cached_property
     def _read(self) -> Callable[[], Any]:
         def read(optimizers: Mapping[str, keras.Optimizer]) -> Any:
-            with self._strategy.scope():
+            with self._strategy.scope(), self._paced():
                 tracked = dict(flat(self._tracked()))
                 rates = {name: one.learning_rate for name, one in optimizers.items()}
             tracked = {name: tf.cast(value, tf.float32) for name, value in tracked.items()}
