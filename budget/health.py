@@ -19,7 +19,7 @@ _USUAL_STEPS, _FEWEST_LOOPS = 100, 3
 # may double in so many steps, as a healthy loss does in reinforcement learning.
 _EXPLOSION, _DOUBLING_STEPS = 100.0, 100
 # A jump is a *blow-up* if the loss stays up for this many steps after the loop in which it came.
-_STEPS_THAT_STAY_UP = 50
+STEPS_THAT_STAY_UP = 50
 _LOOPS_BEFORE_A_WARNING = 3
 # A loss stays not finite if it is so in this many steps in a row, or in the run's last few.
 _STEPS_THAT_STAY, LAST_STEPS = 100, 5
@@ -83,13 +83,9 @@ class Health:
         margin = _LOST * learned if learned > _LEAST_LEARNED * size else _RISE * size
         return min(self.highest_bar, self.usual + self.caution * max(margin, _NOISE * self.noise))
 
-    @property
-    def blown_up_by(self) -> int:
-        return self.jumped_by + _STEPS_THAT_STAY_UP
-
     def has_blown_up(self, step: int, *, is_last: bool) -> bool:
         """At the end of a run or a stage, a few steps must do to tell."""
-        return self.bad_loops > 1 and step >= (self.jumped_by + 1 if is_last else self.blown_up_by)
+        return self.bad_loops > 1 and (is_last or step >= self.jumped_by + STEPS_THAT_STAY_UP)
 
     def forget_the_usual(self, step: int, *, is_healthy: bool = False) -> None:
         """A new stage may have another loss, and so may one whose jump has turned out healthy."""

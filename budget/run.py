@@ -111,7 +111,7 @@ class Run:
                 "run.batches was called twice. Expected one flat loop, which goes through all "
                 "epochs: give max_epochs, and use run.ends_epoch for what follows each."
             )
-        self._runner.take_data(data)
+        self._runner.take_data(data, may_go_back=bool(self._engine.config.rewinder))
         self._has_data = True
         return self._hand_out()
 

@@ -14,8 +14,6 @@ from budget.runner import Loop
 from budget.stops import Stop
 from budget.store.checkpoints import Checkpoint
 
-# What trains some steps, and comes to their mean loss.
-Steps = Generator[Plan, Loop, float]
 # A shorter loop than this is mostly the cost of its call.
 _TELLING_SECS = 0.02
 
@@ -34,12 +32,12 @@ class Detour:
         step: Where the runner is.
         step_secs: As the slowest worker has it, once a loop has been timed.
         has_a_loss: Whether the steps have reported a `loss`.
-        own_rate: The first optimizer's rate with no factor, if a loop has shown it.
+        learning_rate: As the last loop has given it.
     """
 
     def __init__(self, job: Parts, category: str) -> None:
         self.step, self.step_secs = job.state.position.step, job.state.position.step_secs
-        self.own_rate: float | None = None
+        self.learning_rate: float | None = None
         self._job, self._category = job, category
         self._is_fresh = self.has_a_loss = False
 
@@ -75,8 +73,8 @@ class Detour:
             self._went(self._job.calls.skip(step - self.step))
             self.step = step
 
-    def train_to(self, step: int, pace: Callable[[int], Pace]) -> Steps:
-        """The loss is NaN if it or the weights were not finite. Left-out steps stay left out."""
+    def train_to(self, step: int, pace: Callable[[int], Pace]) -> Generator[Plan, Loop, float]:
+        """Returns the mean loss, or NaN if it or the weights are not finite."""
         job, total, count = self._job, 0.0, 0
         while self.step < step:
             if not (most := min(step - self.step, job.state.steps_before_a_skip(self.step))):
@@ -105,9 +103,7 @@ class Detour:
             spent = max(0.0, secs - loop.steps * (self.step_secs or 0.0))
             job.ledger.move(spent, self._category, "compile")
         self._went(loop)
-        self.step += loop.steps
-        if loop.learning_rate and (factor := pace.factor_after(loop.steps)):
-            self.own_rate = loop.learning_rate / factor
+        self.step, self.learning_rate = self.step + loop.steps, loop.learning_rate
         self._time(None if loop.compiled or not loop.steps else secs / loop.steps, secs)
         if job.workers.any("whether a trial's loss is finite", not loop.is_finite):
             self.has_a_loss = True

@@ -33,7 +33,7 @@ _CLOCKS_LEAD = 0.005
 _NEVER_REWOUND = (
     *("settings", "checksums", "exact", "changes", "validation_changes", "loss_changes"),
     *("extended_total", "extension_secs", "secs", "step_secs", "validation_steps", "ended"),
-    *("is_timed", "trial_steps", "trials", "peak", "rewinds"),
+    *("is_timed", "trial_steps", "own_rate", "trials", "peak", "rewinds"),
 )
 
 
@@ -59,7 +59,7 @@ class Position:
         extended_total, extension_secs: A `total_time_budget` as it was given, and what
             `step-budget-control` has added to it.
         is_timed: Whether the clock has turned out to end the run before its steps do.
-        trial_steps, trials, peak: How the tuning stands. It is over once there is a peak.
+        trial_steps, own_rate, trials, peak: How the tuning stands. It is over once there is a peak.
         rewinds: As in the summary.
         settings, checksums: What the run is, as of the last job. See `Changes`.
         scored_as_saved: Whether the last job's final metrics are of its checkpoint's weights.
@@ -97,6 +97,7 @@ class Position:
     extension_secs: float = 0.0
     is_timed: bool = False
     trial_steps: int | None = None
+    own_rate: float | None = None
     trials: Sequence[Mapping[str, Any]] = dataclasses.field(default_factory=list)
     peak: float | None = None
     rewinds: Sequence[Mapping[str, Any]] = dataclasses.field(default_factory=list)
@@ -445,8 +446,8 @@ class RunState:
 
     # Trials and rewinds.
 
-    def trials_sized(self, steps: int) -> None:
-        self._move(trial_steps=steps)
+    def trials_sized(self, steps: int, own_rate: float | None) -> None:
+        self._move(trial_steps=steps, own_rate=own_rate)
 
     def tried(self, trial: Mapping[str, Any]) -> None:
         self._has_worked = True

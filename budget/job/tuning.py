@@ -25,10 +25,9 @@ _TRIAL_SHARE, _PARTS = 1 / 28, 4
 _MOST_OF_THE_TIME = 1 / 3
 # Or a run whose jobs are short would never get through one.
 _MOST_OF_A_JOB = 1 / 4
+# Steps are first timed at a rate that cannot diverge, for this long.
+_GENTLE = Pace(peak=2**-10)
 _TIMING_SECS, _FEWEST_TIMED_STEPS = 0.1, 16
-# A long run wants a lower rate than a short one. So a lower one wins if it is this near the best,
-# as a share of how far the loss fell in the best trial.
-_AS_GOOD = 0.1
 
 
 def take_a_turn(job: Parts) -> Generator[Plan, Loop, None]:
@@ -54,7 +53,9 @@ def _try(job: Parts, detour: Detour, start: Checkpoint) -> Generator[Plan, Loop,
     if state.position.trial_steps is None:
         steps = yield from _size(job, detour)
         detour.go_to(start)
-        return state.trials_sized(steps)
+        return state.trials_sized(
+            steps, detour.learning_rate and detour.learning_rate / _GENTLE.peak
+        )
     notch = _next_notch(trials)
     if notch is None or state.position.trial_steps < _PARTS or not _has_time(job, detour):
         return _choose(job)
@@ -77,7 +78,7 @@ def _size(job: Parts, detour: Detour) -> Generator[Plan, Loop, int]:
     state, first, count = job.state, detour.step, 1
     steps_left = (state.last_step() or math.inf) - first
     while count <= steps_left * _TRIAL_SHARE:
-        yield from detour.train_to(detour.step + count, lambda step: Pace(peak=1e-3))
+        yield from detour.train_to(detour.step + count, lambda step: _GENTLE)
         secs = count * (detour.step_secs or 0.0)
         if secs >= _TIMING_SECS and (count >= _FEWEST_TIMED_STEPS or secs >= 20 * _TIMING_SECS):
             break
@@ -122,10 +123,11 @@ def _trial(job: Parts, detour: Detour, factor: float) -> Generator[Plan, Loop, T
                 "tune_rate compares trials by their `loss`, and the steps report none. Have them "
                 "return it, or call run.log(loss=loss)."
             )
-    known = [loss if math.isfinite(loss) else None for loss in losses]
+    # Rounded, since the last bits of a mean depend on where its loops ended.
+    known = [float(f"{loss:.5g}") if math.isfinite(loss) else None for loss in losses]
     return {
         "factor": factor,
-        "learning_rate": detour.own_rate and float(f"{factor * detour.own_rate:.3g}"),
+        "learning_rate": now.own_rate and float(f"{factor * now.own_rate:.3g}"),
         "steps": detour.step - first,
         "loss": known[-1],
         "losses": known,
@@ -159,17 +161,18 @@ def _notch_of(trial: Trial) -> int:
 
 
 def _choose(job: Parts) -> None:
+    """A long run wants a lower rate than a short one, so the notch below the leader wins."""
     trials = job.state.position.trials
-    if not (winner := _leader(trials)):
+    if not (leader := _leader(trials)):
         why = "No trial has come to a finite loss" if trials else "The run is too short for trials"
         logger.warning("%s, so the rate is annealed from the one in the code.", why)
         return job.state.tuned(None)
-    bar = winner["loss"] + _AS_GOOD * max(0.0, winner["losses"][0] - winner["loss"])
-    as_good = [one for one in trials if one["outcome"] != "hopeless" and one["loss"] <= bar]
-    winner = min(as_good, key=lambda one: one["factor"])
+    lower = (one for one in trials if _notch_of(one) == _notch_of(leader) - 1)
+    winner = next((one for one in lower if one["outcome"] != "hopeless"), leader)
     job.state.tuned(winner)
     job.inbox.save(behind=True)
-    logger.info("Of %d trials, %s has won. Training begins with it.", len(trials), _named(winner))
+    why = f", since the run is longer than the trial at {_named(leader)}" * (winner is not leader)
+    logger.info("Training begins with %s%s.", _named(winner), why)
 
 
 def _named(trial: Trial) -> str:

@@ -70,7 +70,11 @@ class Batches:
 
     def mark_the_start(self) -> None:
         """For data that keeps a place of its own, and will have to go back to this one."""
-        self.bookmark = self._place()
+        if access := loaded.access(self._data):
+            with self._generators.kept():  # To tell its place, a loader opens a pass.
+                self.bookmark = self._place()
+                if self.bookmark is not None:
+                    access.set(tree.copied(self.bookmark))
 
     def skip(self, count: int) -> int:
         """Reads so many batches, and returns how many there were."""

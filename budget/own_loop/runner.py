@@ -69,7 +69,7 @@ class OwnRunner(DrivenRunner):
         self._modules: Mapping[str, Any] = {}
         self._caveats: list[str] = []
 
-    def take_data(self, data: Iterable[Any]) -> None:
+    def take_data(self, data: Iterable[Any], *, may_go_back: bool) -> None:
         if self._validation and self._validation.disturbs(data):
             raise UsageError(
                 "batches: this loader keeps its place or its workers, and is the validation too. "
@@ -81,6 +81,8 @@ class OwnRunner(DrivenRunner):
         self._buckets = Buckets(flat, self.cluster.size)
         if self._place is None:
             self.steps_per_epoch = self.batches.length
+            if may_go_back:
+                self.batches.mark_the_start()
 
     def require_equal_epochs(self) -> None:
         length = self.batches.length or 0
@@ -140,8 +142,6 @@ class OwnRunner(DrivenRunner):
                 "the batches are a generator, which cannot be read again. Give a loader, a list, "
                 "or an object whose __iter__ starts over"
             )
-        if self._place is None:
-            self.batches.mark_the_start()
         return None
 
     def skip(self, steps: int) -> Loop:

@@ -2,8 +2,10 @@
 
 import functools
 import json
+import math
 import os
 import pickle
+import types
 from pathlib import Path
 
 import torch
@@ -45,6 +47,16 @@ def resumes(name):
             stops.append([stop.code, stop.result.step])
     bits = one.bits()
     return [stops, one.result.changes, bits == script(name).bare(20).bits()]
+
+
+def tunes_and_rewinds(name):
+    """Only the last worker meets the bad batch."""
+    made, is_last = script(name), dist.get_world_size() - 1 == RANK
+    del made.state["scheduler"], made.optimizer.param_groups[0]["initial_lr"]
+    made.scheduler, step = types.SimpleNamespace(step=int), made.step
+    made.step = lambda index, x, y: step(index, x * (math.nan if is_last and index == 50 else 1), y)
+    result = made.run(None, f"tuned-{name}", tune_rate=True, rewind=1, max_steps=112).result
+    return [result.finished, len(result.trials) > 3, [one["step"] for one in result.rewinds]]
 
 
 def resumes_a_static_graph():
@@ -92,6 +104,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=RANK, world_size=size)
     found = {name: resumes(name) for name in ("ddp", "fsdp")} | {"code": refuses_code()}
     found |= {"chief": evaluates_on_the_chief(), "unequal": refuses_unequal_epochs()}
+    found["tuned"] = [tunes_and_rewinds(name) for name in ("ddp", "fsdp")]
     found["static"] = resumes_a_static_graph()
     Path(f"found-{RANK}.json").write_text(json.dumps(found))
     dist.barrier()

@@ -45,4 +45,4 @@ def test_the_fine_tune_example_on_a_tiny_encoder(monkeypatch):
     short = functools.partial(transformers.TrainingArguments, max_steps=3)
     monkeypatch.setattr(sys.modules["transformers"], "TrainingArguments", short)
     result = run_example(monkeypatch, "transformers_finetune.py", "tiny")["limit"].result
-    assert (result.step, list(result.metrics)) == (3, ["val_loss", "val_accuracy"])
+    assert (result.step, list(result.metrics)) == (3, ["loss", "val_loss", "val_accuracy"])

@@ -26,6 +26,7 @@ def test_ddp_and_fsdp_stop_together_and_end_on_the_bits_of_the_bare_loop():
     first, second, third = (json.loads(Path(f"found-{n}.json").read_text()) for n in range(3))
     assert first == second == third
     assert first["ddp"] == first["fsdp"] == [[[143, 6]], [], True]
+    assert first["tuned"] == [[True, True, [50]]] * 2
     assert first["static"] == [True, False]
     assert "names 'posix.mkdir'" in first["code"] and not Path("planted").exists()
     assert first["chief"] and "2 on one worker and 4 on another" in first["unequal"]

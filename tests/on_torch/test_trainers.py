@@ -46,7 +46,7 @@ def test_it_returns_in_time_evaluated_and_saved_with_every_second_in_the_logs(do
     assert result.step * options.get("every", 1) == net.batches
     assert result.step == saved_step(door) == column("run/evals.csv", "step")[-1]
     assert len(set(steps := column("run/evals.csv", "step"))) == len(steps)
-    assert list(result.metrics) == ["val_loss"]
+    assert list(result.metrics) == ["loss", "val_loss"]
     in_steps = result.time_secs["train"] + result.time_secs["compile"]
     assert in_steps == pytest.approx(net.batches * STEP_SECS)
 
@@ -122,7 +122,7 @@ def test_lightning_can_validate_afterwards_and_another_runs_last_checkpoint_is_k
     (scores,) = trainer.validate(
         dataloaders=trainer.val_dataloaders, ckpt_path="best", verbose=False
     )
-    assert scores == pytest.approx(result.metrics)
+    assert scores == pytest.approx({"val_loss": result.metrics["val_loss"]})
     stored = torch.load("run/checkpoints/last.ckpt")["callbacks"][keeper.state_key]
     assert stored["best_model_path"] == keeper.best_model_path
     assert Path("run/checkpoints/last.ckpt.earlier-1").read_text() == "another run's"
@@ -209,7 +209,7 @@ class Stream(torch.utils.data.IterableDataset):
 )
 def test_validation_of_unknown_length_or_in_several_sets_is_in_time(door, sets, names):
     _, net, result = door(60, sets=sets)
-    assert (len(result.metrics), net.clock.now() < 60) == (names, True)
+    assert (len(result.metrics) - 1, net.clock.now() < 60) == (names, True)
 
 
 def test_transformers_keeps_the_last_checkpoint_beside_an_earlier_best():

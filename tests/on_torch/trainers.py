@@ -42,7 +42,7 @@ def fit(
 ):
     import lightning
 
-    clock = budget.ManualClock()
+    clock, anneal = budget.ManualClock(), options.pop("anneal", None)
 
     class Module(lightning.LightningModule):
         def __init__(self):
@@ -61,7 +61,7 @@ def fit(
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters(), 0.01)
 
-    callback = budget.lightning.TimeBudget(budget_secs, clock=clock, verbose=False)
+    callback = budget.lightning.TimeBudget(budget_secs, clock=clock, verbose=False, anneal=anneal)
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
     trainer = lightning.Trainer(
         callbacks=[*extra, *[callback] * timed],
@@ -80,7 +80,7 @@ def fit(
 def train(budget_secs=None, at=None, resume=None, every=1, timed=True, sets=None, **options):
     import transformers
 
-    clock = budget.ManualClock()
+    clock, anneal = budget.ManualClock(), options.pop("anneal", None)
 
     class Trainer(transformers.Trainer):
         def save_model(self, *arguments, **keywords):
@@ -97,7 +97,9 @@ def train(budget_secs=None, at=None, resume=None, every=1, timed=True, sets=None
         gradient_accumulation_steps=every,
         **{"output_dir": "run", "num_train_epochs": 99, **quiet, **sizes, **options},
     )
-    callback = budget.transformers.TimeBudget(budget_secs, clock=clock, verbose=False)
+    callback = budget.transformers.TimeBudget(
+        budget_secs, clock=clock, verbose=False, anneal=anneal
+    )
     data = {"train_dataset": rows(96), "eval_dataset": sets or rows(4 * VALIDATION_BATCHES)}
     trainer = Trainer(net := Net(clock, at), arguments, callbacks=[callback] * timed, **data)
     trainer.train(resume_from_checkpoint=resume)

@@ -31,7 +31,7 @@ class Pacing:
     """
 
     def __init__(self, model: keras.Model, *, scales: bool) -> None:
-        self._model, self._scales = model, scales
+        self._model, self._is_checked = model, False
         self._optimizers = self._present() if scales else []
         self._steps = keras.Variable(
             0, dtype="int32", trainable=False, aggregation="only_first_replica", name="pace_steps"
@@ -44,13 +44,17 @@ class Pacing:
             schedule.share = functools.partial(self._follow, share_on)
 
     def set(self, pace: Pace) -> None:
-        if pace.anneals and self._present() != self._optimizers:
+        if pace.anneals and not self._is_checked and self._present() != self._optimizers:
             raise UsageError(
                 "anneal cannot reach an optimizer that the train step makes. Expected the model to "
                 "hold each from the start."
             )
+        self._is_checked |= pace.anneals
         self._steps.assign(pace.steps)
         self._line.assign(pace.line)
+
+    def own_rates(self) -> list[float]:
+        return [float(ops.convert_to_numpy(internals.own_rate(one))) for one in self._optimizers]
 
     def advance(self) -> None:
         """Call it in the step, after the model's own."""

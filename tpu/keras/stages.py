@@ -13,7 +13,7 @@ from budget import Stage
 from budget.errors import UsageError, shown
 from budget.log import logger
 from budget.options.config import Config
-from tpu.keras.internals import copy_exclusions, innermost, members_of, own_rate, schedule_of
+from tpu.keras.internals import copy_exclusions, innermost, members_of, schedule_of
 from tpu.keras.pacing import Pacing, budget_schedules_of
 from tpu.keras.state import optimizers_by_path, optimizers_of
 from tpu.schedule import BudgetSchedule
@@ -52,10 +52,6 @@ class Stages:
                 "rate too. Take it out, and give the optimizer its peak rate as a number"
             )
         return None if optimizers else "the model has no Keras optimizer"
-
-    def own_rates(self) -> list[float]:
-        optimizers = map(innermost, optimizers_by_path(self._model).values())
-        return [float(keras.ops.convert_to_numpy(own_rate(one))) for one in optimizers]
 
     def check_callbacks(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
         has_schedule = self._schedules or any(map(schedule_of, members_of(self._model.optimizer)))

@@ -62,13 +62,14 @@ def groups_of(model: keras.Model) -> dict[str, list[keras.Variable]]:
     }
 
 
-def weights_are_finite(model: keras.Model) -> bool:
-    # An infinity in a weight that is not trained may be a mask, put there on purpose.
-    return not any(
+def weights_are_finite(model: keras.Model) -> Any:
+    """As a tensor. An infinity in a weight that is not trained may be a mask, there on purpose."""
+    faults = [
         ops.any(ops.logical_not(ops.isfinite(weight)) if weight.trainable else ops.isnan(weight))
         for weight in model.weights
         if keras.backend.is_float_dtype(weight.dtype)
-    )
+    ]
+    return ops.logical_not(ops.any(ops.stack([False, *faults])))
 
 
 def given_names(model: keras.Model) -> Iterator[tuple[keras.Variable, str]]:

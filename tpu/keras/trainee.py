@@ -54,7 +54,7 @@ class KerasTrainee:
         return self.stages.why_not_anneal(self._callbacks)
 
     def own_rates(self) -> list[float]:
-        return self.stages.own_rates()
+        return self.stages.pacing.own_rates() if self.stages.pacing else []
 
     def pace(self, pace: Pace) -> None:
         if self.stages.pacing:

@@ -106,8 +106,9 @@ class TensorFlowProgram(Program):
 
     def follow(self, source: FromDataset | FromPython) -> None:
         """Its batches are stacked as before, so that the traced loops take them."""
-        source.reading.layout, source.reading.stacks = self._reading.layout, self._reading.stacks
-        self._source, self._reading = source, source.reading
+        old, new = self._reading, source.reading
+        new.layout, new.stacks, new.skipping = old.layout, old.stacks, old.skipping
+        self._source, self._reading = source, new
         if self._reading.stacks:
             self._sample()  # A later stage may ask for one, and by then it would be too late.
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tpu.backends.tensorflow import bundle
 from tpu.backends.tensorflow.replicas import Replicas
-from tpu.backends.tensorflow.steps import Step
+from tpu.backends.tensorflow.steps import Step, trace
 from tpu.keras import export
 from tpu.keras.places import Reach, places_of, renumbered
 from tpu.keras.state import given_names, groups_of, weights_are_finite
@@ -21,6 +21,7 @@ from tpu.state.checkpoint import State, Write, size_of
 from tpu.state.matching import Entry, Traits
 
 _SAME_ON_ALL_REPLICAS = ("weights", "optimizer")
+_EAGER_CHECKS = 8
 # These keep state in something that is no variable.
 _TABLE_WRITES = ("LookupTableInsert", "LookupTableRemove", "QueueEnqueue")
 
@@ -120,6 +121,7 @@ class Variables(State):
         self._found: _Inventory | None = None
         self._doubts: list[str] = []
         self._copier = bundle.Copier()
+        self._checks, self._traced_check = 0, None
 
     @property
     def _inventory(self) -> _Inventory:
@@ -169,7 +171,12 @@ class Variables(State):
         return [one.numpy() for one in self._inventory.groups["weights"] if one.dtype.is_floating]
 
     def weights_are_finite(self) -> bool:
-        return weights_are_finite(self._model)
+        """With `rewind` it is asked after each loop, and a graph soon pays for its tracing."""
+        self._checks += 1
+        check = functools.partial(weights_are_finite, self._model)
+        if self._checks == _EAGER_CHECKS and not self._step.is_eager:
+            self._traced_check = trace(check)
+        return bool((self._traced_check or check)())
 
     def checksum(self) -> object:
         return export.checksum(self._model)

@@ -45,6 +45,7 @@ class Reading:
         is_endless: Whether replicas can take a batch without asking if there is one, as TPUs must.
         layout: How its batches can be stacked, if that is known and they can.
         stacks: Whether the loop wants blocks. Set it before the first cursor is opened.
+        skipping: `discard`, traced once for all its cursors.
         keeps_the_last: Whether a loop must leave the cursor's `last`.
         is_at_the_start: Whether it begins at the data's first batch, and so must have one.
         is_in_first_pass: Whether the last cursor is of the pass that the reading began with.
@@ -63,7 +64,7 @@ class Reading:
         self.stacks = self.keeps_the_last = False
         self.is_at_the_start = self.is_in_first_pass = True
         self._clock = clock
-        self._skipping = tf.function(discard, autograph=False)
+        self.skipping = tf.function(discard, autograph=False)
         self._rewind: Callable[[], None] | None = None
         self._sample: Sample | None = None
         self._sampled: Cursor | None = None  # The pass that the sample has left open.
@@ -136,7 +137,7 @@ class Reading:
         if not self._stretches:
             return None
         stretch = self._stretches[0] if self._recurs() else self._stretches.pop(0)
-        cursor = Cursor(stretch.items, self._skipping, ends_a_pass=stretch.ends_a_pass)
+        cursor = Cursor(stretch.items, self.skipping, ends_a_pass=stretch.ends_a_pass)
         cursor.last = self._cursors[0].last if self._cursors else None
         self._cursors, self.is_in_first_pass = [cursor], not stretch.is_later
         if is_first and self.is_at_the_start and self._sample is None:

@@ -39,7 +39,7 @@ def test_graph_matches_model_fit(distributed):
     assert result.metrics == pytest.approx(
         {name: history.history[name][-1] for name in result.metrics}, abs=1e-5
     )
-    assert list(result.metrics) == ["val_loss", "val_accuracy"]
+    assert list(result.metrics) == ["loss", "val_loss", "val_accuracy"]
 
 
 NUMBERS = tf.data.Dataset.range(43).batch(4)
