@@ -108,9 +108,7 @@ def test_a_variable_of_64_bits_comes_back():
     assert model.count.numpy() == 7
 
 
-def test_a_budget_schedule_moves_inside_the_compiled_step(monkeypatch):
-    monkeypatch.setattr(budget.Engine, "budget_share", property(lambda engine: engine.iter / 10))
-    monkeypatch.setattr(budget.Engine, "budget_share_per_step", 0.1)
+def test_a_budget_schedule_moves_inside_the_compiled_step():
     schedule = tpu.BudgetSchedule(0.1, warmup=0, decay="linear")
     ours = make_model(keras.optimizers.SGD(schedule))
     fit(ours, shuffle=False, max_steps=10, steps_per_loop=5, time_budget="1h", loop_form="fused")

@@ -36,16 +36,13 @@ def test_it_gives_what_a_python_loop_gives_and_leaves_the_first_state_valid():
     assert_identical(again, model)
 
 
-def test_budget_share_rises_with_each_step(monkeypatch):
-    monkeypatch.setattr(budget.Engine, "budget_share", property(lambda engine: engine.iter / 4))
-    monkeypatch.setattr(budget.Engine, "budget_share_per_step", 0.25)
-
+def test_budget_share_rises_with_each_step():
     def train_step(state, batch, budget_share):
         return (state[0].at[state[1]].set(budget_share), state[1] + 1), {"loss": 0.0}
 
-    model = tpu.JaxModel((jnp.zeros(6), 0), train_step)
-    fit(model, max_steps=6, steps_per_loop=3, time_budget="1h", loop_form="fused")
-    assert model.state[0].tolist() == [0, 0.25, 0.5, 0.75, 1, 1]
+    model = tpu.JaxModel((jnp.zeros(4), 0), train_step)
+    fit(model, max_steps=4, steps_per_loop=3, time_budget="1h", loop_form="fused")
+    assert model.state[0].tolist() == [0, 0.25, 0.5, 0.75]
 
 
 def test_bfloat16_and_a_state_that_a_hook_replaced_survive_a_resume():

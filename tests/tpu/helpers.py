@@ -104,6 +104,6 @@ class Cuts(budget.Trigger):
         return next((step for step in self.steps if step > now.step), None)
 
 
-def runner_for(task, form="graph", clock=None):
-    options, clock = FitOptions.from_keywords({"loop_form": form}), clock or Clock()
+def runner_for(task, form="graph", clock=None, **options):
+    options, clock = FitOptions.from_keywords({"loop_form": form, **options}), clock or Clock()
     return TaskRunner(task, TensorFlowBackend(task, options, clock), options, clock)

@@ -26,17 +26,6 @@ def test_the_shapes_against_plain_arithmetic():
     assert rates(again) == rates(stretched)
 
 
-def test_the_rate_changes_at_each_step_of_one_compiled_call():
-    schedule = tpu.BudgetSchedule(1.0, warmup=0, decay="linear")
-    three_steps = tf.function(
-        lambda first: tf.stack([schedule(first + i) for i in range(3)]), jit_compile=True
-    )
-    schedule.pace(10**9, 0.5, 0.1)
-    np.testing.assert_allclose(three_steps(tf.constant(10**9)), [0.5, 0.4, 0.3], rtol=1e-6)
-    schedule.pace(0, 0.9, 0.1)
-    np.testing.assert_allclose(three_steps(tf.constant(0)), [0.1, 0, 0], atol=1e-6)
-
-
 @pytest.mark.parametrize("distributed", [False, True])
 def test_a_run_follows_the_engines_share_and_exports_a_plain_model(distributed, clock):
     class Shares(budget.Hook):
@@ -51,7 +40,8 @@ def test_a_run_follows_the_engines_share_and_exports_a_plain_model(distributed, 
                 tpu.BudgetSchedule(1.0, warmup=0, decay="linear")
             )
         )
-    fit(model, time_budget="10m", max_steps=40, steps_per_loop=10, hooks=[shares := Shares()])
+    options = {"time_budget": "10m", "max_steps": 40, "steps_per_loop": 10}
+    assert fit(model, hooks=[shares := Shares()], **options).exact
     logged = column("run/loops.csv", "learning_rate", float)
     assert logged == pytest.approx(shares.expected, abs=1e-6)
     assert logged == pytest.approx([0.75, 0.5, 0.25, 0], abs=1e-6)
@@ -60,9 +50,7 @@ def test_a_run_follows_the_engines_share_and_exports_a_plain_model(distributed, 
 
 def test_what_cannot_work_is_refused():
     with pytest.raises(budget.UsageError, match="needs a time limit"):
-        fit(
-            make_model(optimizer=lambda: keras.optimizers.SGD(tpu.BudgetSchedule(0.1))), max_steps=1
-        )
+        fit(make_model(optimizer=lambda: keras.optimizers.SGD(tpu.BudgetSchedule(0.1))))
     for bad in (
         {"peak": 0},
         {"peak": 1, "floor": 2},

@@ -187,4 +187,4 @@ def test_two_workers_tune_and_rewind_in_step_though_only_one_meets_the_bad_batch
     assert pair[0].device.calls == pair[1].device.calls
     for worker in pair:
         assert (worker.result.step, spans(worker)) == (560, [(137, 1, False)])
-        assert worker.result.rate_factor == pytest.approx(0.316, abs=0.001)
+        assert worker.result.rate_factor == pytest.approx(0.1)

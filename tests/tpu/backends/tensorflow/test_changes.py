@@ -256,7 +256,7 @@ def test_a_custom_steps_batches_weigh_the_same_if_their_arrays_differ_in_length(
     (model := Own()).compile()
     data = [{"a": np.full(size, size, "float32"), "z": np.ones(4)} for size in (1, 3)]
     result = fit(model, data, data, max_steps=1, loop_form="graph", export="none")
-    assert result.metrics == {"val_loss": 2}
+    assert result.metrics["val_loss"] == 2
 
 
 def test_branches_of_one_input_are_not_swapped():

@@ -104,6 +104,17 @@ def test_the_replicated_step_is_inside_the_loop_and_needs_no_host(name):
     check_program(runner.program.evaluation(validation).loop, validation.batches, "test")
 
 
+def test_an_annealed_step_counts_and_scales_on_the_tpu_itself():
+    with made_up_tpu().scope():
+        task = digits.make_task()
+    runner = runner_for(task, "auto", budget.ManualClock(), anneal=True)
+    runner.enter_stage(budget.Stage())
+    loop, batches = runner.program.loop("graph"), runner.feed.source.reading.first_pass
+    check_program(loop, batches, "train")
+    touched = {one.name.partition(":")[0] for one in runner.program.step.variables}
+    assert {"pace_steps", "pace_line"} <= touched
+
+
 @pytest.mark.parametrize("name", ["mlp", "cnn", "text"])
 def test_the_same_steps_compile_with_xla_in_bfloat16(name):
     keras.mixed_precision.set_global_policy("mixed_bfloat16")
