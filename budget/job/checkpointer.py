@@ -22,8 +22,8 @@ from budget.errors import UsageError
 from budget.health import NotFiniteError
 from budget.job.changes import Changes
 from budget.job.context import Context, Write, fill
+from budget.job.position import Position
 from budget.job.reporting import Reporter
-from budget.job.state import Position
 from budget.log import logger
 from budget.status import Phase
 from budget.store import arrays, checksums

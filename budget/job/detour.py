@@ -13,6 +13,7 @@ from budget.pace import Pace
 from budget.runner import Loop
 from budget.stops import Stop
 from budget.store.checkpoints import Checkpoint
+from budget.timing.reserve import Work
 
 # A shorter loop than this is mostly the cost of its call.
 _TELLING_SECS = 0.02
@@ -49,8 +50,10 @@ class Detour:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Enough for a job that will only close. To train, `seek` must follow."""
-        self._job.checkpointer.verify(checkpoint)
-        restore.restore_runner(self._job, checkpoint)
+        job, began = self._job, self._job.clock.now()
+        job.checkpointer.verify(checkpoint)
+        restore.restore_runner(job, checkpoint)
+        job.reserve.revise(Work.GOING_BACK, job.clock.now() - began)
         self.step, self._is_fresh = checkpoint.state["step"], True
         self._data_step = self.step - checkpoint.state.get("data_start_step", 0)
 
@@ -60,7 +63,7 @@ class Detour:
                 self._stop_if_due()
 
     def go_to(self, checkpoint: Checkpoint) -> None:
-        self._stop_if_due()
+        self._stop_if_due(self._job.reserve.expected(Work.GOING_BACK))
         self.restore(checkpoint)
         self.seek()
 
@@ -122,7 +125,7 @@ class Detour:
             self._job.inbox.fail(loop.error)
             self._stop_if_due()
 
-    def _stop_if_due(self) -> None:
-        inbox = self._job.inbox
-        if stop := self._job.workers.first_stop("a stop in a trial", inbox.stop(self.step_secs)):
+    def _stop_if_due(self, needed_secs: float = 0.0) -> None:
+        own = self._job.inbox.stop(needed_secs + (self.step_secs or 0.0))
+        if stop := self._job.workers.first_stop("a stop in a trial", own):
             raise CutOffError(stop)

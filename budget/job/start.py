@@ -92,7 +92,6 @@ def _require_what_the_options_need(job: Parts) -> None:
     lacks_skip = config.rewind and not job.calls.has("skip") and "the runner has no skip()"
     if config.rewinder and (why := runner.why_not_go_back() or lacks_skip or None):
         raise UsageError(f"{config.rewinder} goes back to earlier steps, and cannot: {why}.")
-    job.reserve.later_saves += bool(config.rewinder)  # To go back first takes about as long.
 
 
 def _fetch_programs(job: Parts) -> None:
@@ -193,6 +192,8 @@ def launch(job: Parts, history: History) -> None:
     job.hook_calls.tell("before_launch")
     restore.restore_hooks(job, history.checkpoint)
     job.checkpointer.weigh_hooks()
+    goes_back = bool(job.config.rewind or state.is_tuning)
+    job.reserve.revise(Work.GOING_BACK, goes_back * job.reserve.expected(Work.SAVE))  # A guess.
     job.reserve.evaluates_twice = any(hook.replaces_last_weights for hook in job.hooks)
     if job.checkpointer.saved and job.checkpointer.saved.ended and not state.end:
         job.inbox.save()  # The run goes on. After a kill, no job must stop at that end again.

@@ -14,6 +14,7 @@ from budget.log import logger
 from budget.pace import Pace
 from budget.runner import Loop
 from budget.store.checkpoints import Checkpoint
+from budget.timing.reserve import Work
 
 Trial = Mapping[str, Any]
 
@@ -45,6 +46,8 @@ def take_a_turn(job: Parts) -> Generator[Plan, Loop, None]:
         finally:
             job.planner.trial_step_secs = detour.step_secs
         state.epoch_measured(job.runner.steps_per_epoch)
+    if not (state.is_tuning or job.config.rewind):
+        job.reserve.revise(Work.GOING_BACK, 0.0)
     state.trained_nothing(job.planner.agreed_secs())
 
 

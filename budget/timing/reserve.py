@@ -29,6 +29,7 @@ OVERRUN_SECS = 0.35
 class Work(enum.StrEnum):
     """The parts of closing."""
 
+    GOING_BACK = "going_back"  # To a checkpoint, from a trial or from a divergence.
     SAVE = "save"
     HOOK_STATE = "hook_state"  # What the hooks' state has added to a save since one was timed.
     EVAL = "eval"
@@ -53,7 +54,7 @@ class Reserve:
     Attributes:
         holds_evaluation: False once the closing evaluation is known not to fit.
         evaluates_twice: Whether closing may evaluate the last weights, and then others.
-        later_saves: How many a trainer may make by itself as it stops, or a restore is worth.
+        later_saves: How many a trainer may make by itself as it stops.
         has_save_in_flight: Whether closing would first have to wait for a save.
         of_peers: The largest reserve of any worker. All close together, so all need it.
     """
@@ -146,7 +147,7 @@ class Reserve:
         """This worker's reserve, if the last hooks, the export and the work named are to come."""
         works = [Work.BEST, Work.LAST_HOOKS, Work.EXPORT, Work.LOGS]
         works += [Work.SAVE] * self.later_saves
-        works += [Work.SAVE, Work.HOOK_STATE] if save else []
+        works += [Work.GOING_BACK, Work.SAVE, Work.HOOK_STATE] if save else []
         works += [Work.SAVE] if save and self.has_save_in_flight else []
         if evaluate and self.holds_evaluation:
             works += [Work.EVAL_COMPILE, *[Work.EVAL] * (1 + self.evaluates_twice)]

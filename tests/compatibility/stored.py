@@ -188,6 +188,13 @@ def iterator(hooks=()):
     return fit(network(), batches(shuffle=True), max_epochs=5, hooks=hooks)
 
 
+def scheduled(hooks=()):
+    """Its rate is the same at every share, so the weights do not depend on timing."""
+    model = network()
+    model.optimizer.learning_rate = tpu.BudgetSchedule(0.01, warmup=0, floor=0.01, decay="linear")
+    return fit(model, batches(), max_steps=20, time_budget="1h", hooks=hooks)
+
+
 _IN_BOTH_FORMATS = {
     "between_stages": Run(stages, killed_at=15),
     "second_stage": Run(stages, terminated_at=17),
@@ -205,6 +212,7 @@ UNFINISHED = {
     "format_2/iterator": Run(iterator, terminated_at=14),
 }
 FINISHED = {f"format_{n}/finished": Run(averaged) for n in (1, 2)}
+SCHEDULED = {f"format_{n}/scheduled": Run(scheduled, terminated_at=10) for n in (1, 2)}
 
 if __name__ == "__main__":
-    write(UNFINISHED | FINISHED, sys.argv[1:])
+    write(UNFINISHED | FINISHED | SCHEDULED, sys.argv[1:])

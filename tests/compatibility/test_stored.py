@@ -25,6 +25,17 @@ def test_a_stored_run_ends_as_an_unbroken_one_and_its_records_go_on(name):
 
 
 @in_each_format
+def test_a_budget_schedule_goes_on_though_its_variables_are_gone(folder):
+    _, expected, _ = unbroken(stored.scheduled)
+    unpack(f"{folder}/scheduled")
+    result, numbers = stored.scheduled()
+    assert_same_numbers(numbers, expected)
+    assert [
+        change for change in result.changes if "has changed" in change and "version" not in change
+    ] == []
+
+
+@in_each_format
 def test_auto_keeps_to_the_stored_loop_form(folder):
     unpack(f"{folder}/fused")
     assert stored.fused(loop_form="auto")[0].loop_form == "fused"

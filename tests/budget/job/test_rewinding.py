@@ -9,7 +9,7 @@ import pytest
 import budget
 from tests.cluster import Worker, run_pair
 from tests.learner import Learner, by_hand, clean, in_jobs, poison
-from tests.simulation import column, rows
+from tests.simulation import Device, column, rows, simulate
 
 
 def spans(job):
@@ -188,3 +188,25 @@ def test_two_workers_tune_and_rewind_in_step_though_only_one_meets_the_bad_batch
     for worker in pair:
         assert (worker.result.step, spans(worker)) == (560, [(137, 1, False)])
         assert worker.result.rate_factor == pytest.approx(0.1)
+
+
+class SlowToGoBack(Device):
+    def train(self, steps):
+        first, loop = self.step, super().train(steps)
+        is_bad = any(first <= step < self.step for step in self.bad)
+        return budget.Loop(loop.steps, {"loss": math.nan if is_bad else 1.0})
+
+    def restore(self, folder):
+        self.clock.advance(3)
+        super().restore(folder)
+
+    def skip(self, steps):
+        self.step += steps
+        return budget.Loop(steps)
+
+
+@pytest.mark.parametrize("second", range(1100, 1700, 100))
+def test_time_is_kept_for_going_back_once_that_has_been_timed(second):
+    device = type("Bad", (SlowToGoBack,), {"bad": (100, second)})
+    run = simulate(device=device, rewind=3, time_budget=30, checkpoint_every="100steps")
+    assert (run.ended_at < 30, run.result.finished) == (True, True)

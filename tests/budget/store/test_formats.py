@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from budget.job.state import Position
+from budget.job.position import Position
 from budget.store.formats import from_stored
 from budget.store.summary import Result
 from tests.simulation import simulate, summary

@@ -78,20 +78,36 @@ class FromDataset(DatasetSource):
     def __init__(
         self, dataset: Any, inputs: Inputs, replicas: Replicas, clock: Clock, **options: bool
     ) -> None:
-        require_dataset("train", dataset)
-        if prepare := _preparation(inputs.rules, trains=True):
-            dataset = _prepared(dataset, prepare)
-        reading = _reading(dataset, replicas, clock, may_repeat=options["is_replayed"])
+        self._inputs, self._replicas, self._clock = inputs, replicas, clock
+        self._has_moved = False
+        reading = self._reading_of(dataset, may_repeat=options["is_replayed"])
         super().__init__(reading, inputs.validation.values(), **options)
         # A TPU's hosts may have generators of their own, and a worker's share of shuffled files
         # has another length in each pass.
-        facts, splits = self.facts, replicas.splits_batches(dataset)
+        facts, splits = self.facts, replicas.splits_batches(reading.dataset)
         can_skip = facts.can_skip_passes and not (facts.draws and (replicas.is_tpu or not splits))
         self.facts = dataclasses.replace(
             facts,
             length=facts.length if splits else None,
             can_skip_passes=bool(replicas.agree([can_skip])[0]),
         )
+
+    def move_to(self, place: Place) -> None:
+        """To go back, a function is asked again. Its pipeline is slow to check, and is the same."""
+        goes_back, self._has_moved = self._has_moved, True
+        if goes_back and not self.facts.is_replayed:
+            (old := self.reading).close()
+            self._is_one_early = place.batches > 0 and old.is_local
+            dataset = self._inputs.train(place.batches - self._is_one_early)
+            self.reading, self._restored = self._reading_of(dataset, may_repeat=False), None
+            self.reading.keeps_the_last = old.keeps_the_last
+        super().move_to(place)
+
+    def _reading_of(self, dataset: Any, *, may_repeat: bool) -> Reading:
+        require_dataset("train", dataset)
+        if prepare := _preparation(self._inputs.rules, trains=True):
+            dataset = _prepared(dataset, prepare)
+        return _reading(dataset, self._replicas, self._clock, may_repeat=may_repeat)
 
 
 class FromPython(Stream):

@@ -34,6 +34,7 @@ class DatasetSource(Source):
     """
 
     bookmark_files: Sequence[str] = bookmark.FILES
+    can_go_back = True
 
     def __init__(
         self,
@@ -44,7 +45,7 @@ class DatasetSource(Source):
         may_store_records: bool,
         is_one_early: bool = False,
     ) -> None:
-        self.reading, self.can_go_back = reading, is_replayed
+        self.reading = reading
         self._shared = Shared(reading.dataset, validation)
         self.pipeline = pipeline = Pipeline.of(reading.dataset, is_replayed=is_replayed)
         length = reading.length if is_replayed and reading.length > 0 else None
