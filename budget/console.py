@@ -177,11 +177,12 @@ class Console(Recorder):
                 self._display.close()
             self._display = None
 
-    def farewell(self, result: Result, *, is_paced: bool) -> None:
+    def farewell(self, result: Result, *, is_paced: bool, has_jumped: bool) -> None:
         """Says why the job stopped, the result, where the files are, and how to go on.
 
         Args:
             is_paced: Whether the rate has followed the run's time budget.
+            has_jumped: Whether the loss has, and is still up.
         """
         if not logger.isEnabledFor(logging.INFO):
             return
@@ -196,6 +197,7 @@ class Console(Recorder):
             f"  Result  {', '.join(filter(None, [format_metrics(result.metrics), lack]))}",
             *([f"  Best    {best_line(result.best)}"] if result.best else []),
             *(f"  {line}" for line in _of_the_rate(result)),
+            *(["  Loss    has jumped, and is still up. See --rewind."] if has_jumped else []),
             f"  Time    {format_secs(result.elapsed_secs)}, {trained}",
             *([f"  Exact   no. {result.changes[-1]}"] if result.changes else []),
             f"  Files   {printable(result.model_dir)}",

@@ -63,7 +63,7 @@ class Health:
         self._said: set[str] = set()
         self._fault = "The weights stopped being finite"
         self._sound_step = 0
-        self._has_given_up = False
+        self._has_given_up = self._has_exploded = False
 
     @property
     def is_in_doubt(self) -> bool:
@@ -77,15 +77,23 @@ class Health:
     @property
     def bar(self) -> float:
         """A loss above it has jumped."""
-        if self.loops < _FEWEST_LOOPS or not self.steps:
-            return self.highest_bar
+        if not self.steps:
+            return math.inf
+        if self.loops < _FEWEST_LOOPS:
+            return self.usual + self.caution * _RISE * self.scale
         learned, size = self.first - self.usual, max(abs(self.first), abs(self.usual))
         margin = _LOST * learned if learned > _LEAST_LEARNED * size else _RISE * size
         return min(self.highest_bar, self.usual + self.caution * max(margin, _NOISE * self.noise))
 
-    def has_blown_up(self, step: int, *, is_last: bool) -> bool:
-        """At the end of a run or a stage, a few steps must do to tell."""
-        return self.bad_loops > 1 and (is_last or step >= self.jumped_by + STEPS_THAT_STAY_UP)
+    @property
+    def has_blown_up(self) -> bool:
+        return self.bad_loops > 1 and (self.finite_step or 0) >= self.jumped_by + STEPS_THAT_STAY_UP
+
+    @property
+    def is_up(self) -> bool:
+        """Whether the loss has jumped, in more than a noisy step or two. No run should end so."""
+        is_long = (self.finite_step or 0) - self.good_step >= LAST_STEPS
+        return bool(self.bad_loops) and not self.is_in_doubt and (is_long or self._has_exploded)
 
     def forget_the_usual(self, step: int, *, is_healthy: bool = False) -> None:
         """A new stage may have another loss, and so may one whose jump has turned out healthy."""
@@ -96,6 +104,7 @@ class Health:
     def note_finite(self, first: int, last: int, loss: float | None) -> None:
         """For a loop from step `first` to `last`."""
         self.finite_step, self.bad_steps = last, None
+        self._has_exploded = (loss or 0.0) > self.highest_bar
         if loss is not None and loss > self.bar:
             self.jumped_by = self.jumped_by if self.bad_loops else last
             self.bad_loops += 1
@@ -150,7 +159,7 @@ class Health:
                 "jump",
                 f"The loss has jumped from about {self.usual:.4g} to {loss:.4g}, after step "
                 f"{self.good_step:,}. The last checkpoint up to that step, if there is one, is "
-                "kept for as long as the loss stays up. With --rewind=3, a run goes back.",
+                "kept for as long as the loss stays up. With --rewind, a run goes back by itself.",
             )
 
     def give_up(self, why: str) -> None:
@@ -161,7 +170,7 @@ class Health:
         if self._has_given_up:
             return (
                 f"{self._fault}. The last good model, of step {result.step:,}, is saved and "
-                "exported. Mend the input or lower the rate, or go on with a larger --rewind."
+                "exported. Mend the input or lower the rate, or go on with more time or --rewind."
             )
         saved = (
             "No checkpoint had been saved yet"

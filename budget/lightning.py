@@ -27,6 +27,7 @@ except ImportError:
 
 # What workers that were spawned need to hand their weights back and exit.
 _SPAWNED_SECS = 5.0
+_DEFAULT_EPOCHS = 1000
 _PLACE = (
     "_has_run",
     "_restarting",
@@ -171,10 +172,9 @@ class _Lightning(TrainerRunner):
         name = "last-budget.ckpt" if any(x.save_last for x in self._keepers) else "last.ckpt"
         self._path = posixpath.join(self._keepers[0].dirpath if self._keepers else model_dir, name)
         self._is_anothers = not trainer.global_step and os.path.lexists(self._path)
-        if trainer.max_steps >= 0 or trainer.max_epochs not in (-1, 1000):  # The default is none.
-            steps = trainer.estimated_stepping_batches  # With several optimizers, each one's count.
-            steps *= 1 if steps == trainer.max_steps else len(trainer.optimizers)
-            self.own_last_step = int(steps) if 0 < steps < math.inf else None
+        steps = trainer.estimated_stepping_batches  # With several optimizers, each one's count.
+        steps *= 1 if steps == trainer.max_steps else len(trainer.optimizers)
+        self.own_last_step = int(steps) if 0 < steps < math.inf else None
         self.resume_call = f"fit(..., ckpt_path={self._path!r})"
         if self.has_validation:
             trainer.validating = True
@@ -201,6 +201,8 @@ class _Lightning(TrainerRunner):
     def why_not_anneal(self) -> str | None:
         for config in self.trainer.lr_scheduler_configs:
             return f"{type(config.scheduler).__name__} sets the rate too. Take it out"
+        if not self.own_last_step and self.trainer.max_epochs not in (-1, _DEFAULT_EPOCHS):
+            return "the length of an epoch is not known. End the run by max_steps, or by time alone"
         return None if self.rates else "the model has no optimizer with a rate"
 
     @property

@@ -16,7 +16,6 @@ from budget.frameworks.generators import Generators
 from budget.job.planner import Plan
 from budget.options.config import Config
 from budget.own_loop.driven import DrivenRunner
-from budget.own_loop.optimizers import first_rate
 from budget.own_loop.scaling import TorchRates
 from budget.pace import SET_BY_ANOTHER
 from budget.progress import Progress
@@ -186,7 +185,7 @@ class Driver:
         )
         self.runner, self.result, self._replaced = runner, None, contextlib.ExitStack()
         self._replaced.enter_context(torch_loaders.workers_sheltered())
-        self._peak = first_rate(runner.optimizers)
+        self._peak = runner.rates.first
         if engine.config.anneal:  # The trainer saves when it will, and must save the peak.
             self._replaced.enter_context(runner.rates.scaled_in_steps(self._factor))
         self._pause_secs = self._saving_secs = 0.0
@@ -201,7 +200,7 @@ class Driver:
     def _factor(self) -> float:
         if not (self.runner and self._plan):
             return 1.0
-        if self._engine.config.anneal and first_rate(self.runner.optimizers) != self._peak:
+        if self.runner.rates.first != self._peak:
             raise UsageError(SET_BY_ANOTHER.format("the model or a callback"))
         return self.runner.present_pace.factor_after(self.runner.step - self._plan.first_step)
 
@@ -294,7 +293,7 @@ class Driver:
         runner.wait()
         runner.epoch_origin = runner.step, runner.epoch
         is_first, runner.is_warm = bool(steps) and not runner.is_warm, runner.is_warm or bool(steps)
-        metrics, rate = runner.means.take(), first_rate(runner.optimizers)
+        metrics, rate = runner.means.take(), runner.rates.first
         return Loop(
             steps,
             metrics,

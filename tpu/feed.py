@@ -119,6 +119,7 @@ class Feed:
         self._close_the_cursor()
         if not self.source.can_go_back:
             vars(self).pop("source").close()
+            self._backend.inputs.start_over()
         self.batches, self._error = 0, None
         self._has_moved = self._has_ended = self._is_in_a_later_pass = False
 

@@ -20,7 +20,6 @@ from budget.runner import Checksum
 from budget.timing.clock import Clock
 from tpu import race
 from tpu.backends.protocols import Backend, Program, Ran
-from tpu.data.iterables import Iterated
 from tpu.feed import Feed
 from tpu.metrics import Logs
 from tpu.options import FitOptions
@@ -51,6 +50,7 @@ class TaskRunner(Runner):
         self.model, self.backend = task.model, backend
         self._trainee, self._cluster = backend.trainee, backend.cluster
         self._options, self._clock = options, clock
+        self._why_not_go_back = backend.inputs.get_ready_to_go_back() if options.rewinder else None
         self.feed = Feed(backend, task.steps_per_epoch, clock)
         self.validation = Validation(backend, lambda: self.program)
         self.validation_steps = self.validation.length
@@ -107,12 +107,7 @@ class TaskRunner(Runner):
         return self._trainee.why_not_anneal()
 
     def why_not_go_back(self) -> str | None:
-        if isinstance(data := self.backend.inputs.train, Iterated) and data.is_read_once:
-            return (
-                "`train` is a generator, which cannot be read again. Give a function from a step "
-                "to the batches from there on, or an object whose __iter__ starts over"
-            )
-        return None
+        return self._why_not_go_back
 
     @property
     def can_interrupt(self) -> bool:
@@ -167,7 +162,10 @@ class TaskRunner(Runner):
     def seek(self, step: int) -> Iterator[int]:
         with self._host_call():
             self.feed.move_to_its_place()
-            self.program.follow(self.feed.source) if self._engine else self._settle_the_form()
+            if self._engine:
+                self.program.follow(self.feed.source)
+            else:
+                self._settle_the_form()
             yield from self.feed.replay(step)
             if self._form and not self.feed.has_begun:
                 self.feed.open()  # Data that cannot serve is refused before anything is written.
@@ -347,7 +345,10 @@ class TaskRunner(Runner):
     # What the run is.
 
     def settings(self) -> Mapping[str, Any]:
-        given = self._trainee.shaping, self._stages_entered, self._cluster.count
+        given: tuple[object, ...] = self._trainee.shaping, self._stages_entered, self._cluster.count
+        given += (
+            ("its rate has a factor",) if self._options.annealer or self._options.rewind else ()
+        )
         with self._host_call():
             return {
                 **self._trainee.settings,

@@ -12,7 +12,7 @@ import os
 import tempfile
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -133,7 +133,8 @@ class Checkpointer:
         if not job.calls.weights_are_finite():
             raise NotFiniteError
         health.note_sound_weights(position.step)
-        health.warn_of_a_jump(position.loss)
+        if not job.config.rewind:
+            health.warn_of_a_jump(position.loss)
         self._changes.take_stock()
         # The newest checkpoint up to this step stays. A rewind wants one before the last good loop.
         keep = health.good_step if health.bad_loops else None
@@ -171,7 +172,7 @@ class Checkpointer:
             return job.folder.checkpoints.read(kept[found])
 
     def save_aside(self, name: str, step: int) -> Checkpoint:
-        """Saves a runner that is at `step`, for this job alone to go back to. See `asides`."""
+        """Saves a runner that is at `step`, for this job alone to go back to."""
         job, checkpoints = self._job, self._job.folder.checkpoints
         state = self._state(job.hooks.get_state(), self.store_parts())
         place = checkpoints.root / f"{_ASIDE}{name}"
@@ -183,10 +184,8 @@ class Checkpointer:
         with job.calls.busy(), job.folder.explained("read"):
             return checkpoints.read(place)
 
-    @contextlib.contextmanager
-    def asides(self) -> Iterator[None]:
-        """What is saved aside in the block goes at its end, with any that a kill has left."""
-        yield
+    def clear_asides(self) -> None:
+        """With any that a kill has left."""
         job, root = self._job, self._job.folder.checkpoints.root
         job.workers.all("that all have read", True)
         if job.runner.is_chief:

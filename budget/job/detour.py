@@ -45,8 +45,13 @@ class Detour:
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
         """All the time in the block is of its category."""
-        with self._job.ledger.spending_only(self._category), self._job.checkpointer.asides():
-            yield
+        with self._job.ledger.spending_only(self._category):
+            try:
+                yield
+            except CutOffError:
+                self._job.checkpointer.clear_asides()
+                raise
+            self._job.checkpointer.clear_asides()
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Enough for a job that will only close. To train, `seek` must follow."""
@@ -60,10 +65,10 @@ class Detour:
     def seek(self) -> None:
         with contextlib.closing(self._job.calls.seek(self._data_step, self._category)) as seeking:
             for _ in seeking:
-                self._stop_if_due()
+                self.stop_if_due()
 
     def go_to(self, checkpoint: Checkpoint) -> None:
-        self._stop_if_due(self._job.reserve.expected(Work.GOING_BACK))
+        self.stop_if_due(self._job.reserve.expected(Work.GOING_BACK))
         self.restore(checkpoint)
         self.seek()
 
@@ -91,7 +96,7 @@ class Detour:
 
     def _loop(self, most: int, pace: Pace) -> Generator[Plan, Loop, tuple[Loop, float]]:
         job = self._job
-        self._stop_if_due()
+        self.stop_if_due()
         # A loop of the user's own is checked after the first step that follows a restore.
         step_secs, self._is_fresh = None if self._is_fresh else self.step_secs, False
         plan = job.planner.plan_a_detour(self.step, most, step_secs)
@@ -123,9 +128,10 @@ class Detour:
     def _went(self, loop: Loop) -> None:
         if loop.error:
             self._job.inbox.fail(loop.error)
-            self._stop_if_due()
+            self.stop_if_due()
 
-    def _stop_if_due(self, needed_secs: float = 0.0) -> None:
-        own = self._job.inbox.stop(needed_secs + (self.step_secs or 0.0))
+    def stop_if_due(self, needed_secs: float = 0.0) -> None:
+        inbox = self._job.inbox
+        own = inbox.stop(needed_secs + (self.step_secs or 0.0)) or inbox.end
         if stop := self._job.workers.first_stop("a stop in a trial", own):
             raise CutOffError(stop)

@@ -51,28 +51,32 @@ class Fault:
 class Diagnosis:
     """Replays the steps since the last good loop: first in stretches, and then one by one.
 
+    Args:
+        last: The step by which the trouble has shown.
+
     Attributes:
         latest: The newest checkpoint from before the trouble showed.
         sound: The newest that a loop with a usual loss has followed.
     """
 
-    def __init__(self, job: Parts, detour: Detour, *, is_finite: bool) -> None:
+    def __init__(self, job: Parts, detour: Detour, last: int, *, is_finite: bool) -> None:
         self._job, self._detour, self._is_finite = job, detour, is_finite
         self._health = health = job.state.health
         self.sound = job.checkpointer.newest_up_to(health.good_step - 1)
         self.latest = job.checkpointer.newest_up_to(health.good_step)
         # The lower bar follows the loops, so a batch that is not finite must not be found by it.
         self._bar = health.bar if is_finite else health.highest_bar
-        self._last = job.state.position.step
+        self._last = self._found_at = last
+        self._is_own_loop = not job.calls.has("train")
         self._can_halve = job.workers.all("whether the rate can be halved", job.runner.scales_rate)
         self._blames_the_rate = self._can_halve and bool(job.state.position.rewinds)
 
     def find(self) -> _Finding[Fault | None]:
         """None if the loss has risen for a reason that no rewind would cure."""
         health = self._health
-        if not self._job.calls.has("train"):
+        if self._is_own_loop:
             yield from self._require_the_way_back()
-        if not self._is_finite and (step := (yield from self._find_a_bad_batch())) is not None:
+        if not self._is_finite and (step := (yield from self.find_a_bad_batch())) is not None:
             return Fault("non_finite", step, skipped=1)
         losses = yield from self._replay(health.good_from if self._is_finite else health.good_step)
         if (step := self._onset(losses)) is None:
@@ -98,12 +102,14 @@ class Diagnosis:
         if step < self._health.good_step and math.isnan((yield from self._train_to(step + 1))):
             raise UsageError(_NOT_BACK.format(step))
 
-    def _find_a_bad_batch(self) -> _Finding[int | None]:
-        """One that is not finite on sound weights that stand still. So nothing is trained again."""
+    def find_a_bad_batch(self) -> _Finding[int | None]:
+        """One that is not finite on sound weights that stand still."""
         first, last = max(self._health.good_step, self.latest.state["step"]), self._last
         for size in sorted({math.ceil(math.sqrt(last - first)), 1}, reverse=True):
             # If trouble has come before, the latest weights may fail on any batch.
             self._detour.go_to(self.sound if self._blames_the_rate else self.latest)
+            if self._is_own_loop:  # Its steps draw from the generators that shuffle its data.
+                yield from self._train_to(first, _STILL)
             self._detour.skip_to(first)
             losses = yield from self._scan(last, size, _STILL)
             loss = losses.pop(first := max(losses, default=first), 0.0)
@@ -138,7 +144,7 @@ class Diagnosis:
 
     def _cure_a_blow_up(self, step: int) -> _Finding[Fault | None]:
         def is_sound_again(count: int) -> _Finding[bool]:
-            return not (yield from self._is_bad_alone(step + count))
+            return not (yield from self._is_bad_alone(step + count, _SPAN))
 
         def is_cured_from(count: int) -> _Finding[bool]:
             self._detour.go_to(self._near)
@@ -148,20 +154,36 @@ class Diagnosis:
             return all(loss <= self._bar for loss in losses.values())
 
         if (yield from self._is_bad_alone(step)):
-            count = yield from _least(is_sound_again, self._job.state.position.step - 1 - step)
+            later = self._found_at - 1 - step
+            count = (yield from _least(is_sound_again, later)) if later else 1
             # If sound weights do badly on all that follows, it is the task that has changed.
-            is_healthy = count is None and self._is_finite
-            return None if is_healthy else Fault("blow_up", step, count or self._last - step)
+            if self._is_finite and (count is None or (yield from self._gets_over(step + count))):
+                return None
+            return Fault("blow_up", step, count or self._last - step)
         reach = 0 if self._blames_the_rate else min(MOST_DELAY, step - self._near.state["step"])
         if count := (yield from _least(is_cured_from, reach)):
             return Fault("blow_up", step - count, skipped=1)
         return Fault("blow_up", step, skipped=int(not self._can_halve), halved=self._can_halve)
 
-    def _is_bad_alone(self, step: int) -> _Finding[bool]:
-        """Whether a batch does badly on weights from before the trouble."""
+    def _is_bad_alone(self, step: int, count: int = 1) -> _Finding[bool]:
+        """Whether one of so many batches does badly on weights from before the trouble."""
+        detour, now = self._detour, self._job.state.position.progress
+        detour.go_to(self._near)
+        if self._is_own_loop:  # Or the epoch would be shuffled otherwise.
+            yield from self._train_to(min(step, now.step_at(now.epochs_at(step)) or 0), _STILL)
+        detour.skip_to(step)
+        for last in range(step + 1, min(step + count, self._found_at) + 1):
+            if not (yield from self._train_to(last, _STILL)) <= self._bar:
+                return True
+        return False
+
+    def _gets_over(self, step: int) -> _Finding[bool]:
+        """Whether the batches up to `step` were only hard, and have done the model no harm."""
+        if (last := min(step + STEPS_THAT_STAY_UP, self._found_at)) < step + _SPAN:
+            return False
         self._detour.go_to(self._near)
-        self._detour.skip_to(step)
-        return not (yield from self._train_to(step + 1, _STILL)) <= self._bar
+        yield from self._train_to(last - _SPAN)
+        return (yield from self._train_to(last)) <= self._bar
 
     def _scan(self, last: int, size: int, pace: Pace | None = None) -> _Finding[_Losses]:
         """It ends early once the loss is not finite, or has stayed up."""

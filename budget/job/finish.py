@@ -13,6 +13,8 @@ from budget.runner import Loop
 from budget.stops import OUT_OF_TIME_STATUS, Stop
 from budget.timing.reserve import Work
 
+_ANNEALED = 0.8
+
 
 class Finish:
     """Its three steps come in order: `save_and_evaluate`, `tell_hooks`, `export`."""
@@ -43,6 +45,13 @@ class Finish:
         may_be_touched = self._is_evaluated and bool(job.hooks)  # Around that evaluation.
         if self.exit_status(stop) == 0:
             stop = self._judge_last_step() or stop
+            if job.config.annealer and (share := state.pace.share_after(0)) < _ANNEALED:
+                logger.warning(
+                    "The run has ended (%s) after %.0f%% of its annealing, so its rate has not "
+                    "come down. If you know that step, give it as max_steps.",
+                    stop.reason,
+                    100 * share,
+                )
         if is_finalized := job.calls.call(None, job.runner.finalize):
             self._is_evaluated = False
         state.finalized(scored_as_saved=not (is_finalized or may_be_touched))

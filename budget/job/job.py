@@ -184,7 +184,9 @@ class Job:
             result = job.reporter.end(stop, closing.exit_status(stop))
         if job.runner.is_chief:
             is_paced = job.state.is_paced and job.state.pace.follows_the_clock
-            job.reporter.console.farewell(result, is_paced=is_paced)
+            job.reporter.console.farewell(
+                result, is_paced=is_paced, has_jumped=job.state.health.is_up
+            )
         return result
 
     def _train_and_close(self, history: History, closing: Finish) -> Generator[None, None, Stop]:

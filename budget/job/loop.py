@@ -29,8 +29,10 @@ def main_loop(job: Parts) -> Generator[Plan, Loop, None]:
     state.training_began()
     _catch_up(job)
     try:
-        while not (plan := _plan(job)).stop:
-            if plan.save:
+        while not (plan := _plan(job)).stop or _would_end_on_a_jump(job, plan.stop):
+            if plan.stop:
+                yield from _rewind_a_jump(job)
+            elif plan.save:
                 job.checkpointer.save(behind=not plan.waits_for_save)
             elif plan.order:
                 _obey(job, plan)
@@ -43,9 +45,20 @@ def main_loop(job: Parts) -> Generator[Plan, Loop, None]:
             else:
                 yield from _train(job, plan)
     except CutOffError as cut:
+        state.reached(cut.stop if cut.stop is Stop.REQUESTED else None)
         return state.stopped(cut.stop)
     state.reached(plan.end)
     state.stopped(plan.stop)
+
+
+def _would_end_on_a_jump(job: Parts, stop: Stop) -> bool:
+    is_whole = not (stop.is_signal or stop.is_failure or stop is Stop.DIVERGED)
+    return bool(job.config.rewind) and is_whole and job.state.health.is_up
+
+
+def _rewind_a_jump(job: Parts) -> Generator[Plan, Loop, None]:
+    if (yield from rewinding.recover(job, is_finite=True)):
+        _catch_up(job)
 
 
 def _train(job: Parts, plan: Plan) -> Generator[Plan, Loop, None]:
@@ -212,7 +225,7 @@ def _check_health(job: Parts, first: int, loss: float | None) -> Generator[Plan,
     is_finite, rewinds = math.isfinite(loss or 0.0), bool(job.config.rewind)
     if is_finite and not (rewinds and not job.calls.weights_are_finite()):
         health.note_finite(first, step, loss)
-        has_blown_up = health.has_blown_up(step, is_last=step == state.last_step(stages=1))
+        has_blown_up = health.has_blown_up or (health.is_up and job.agenda.stage_is_over)
         return rewinds and has_blown_up and (yield from rewinding.recover(job, is_finite=True))
     # An optimizer may have skipped the update that a bad loss would have spoilt.
     minds = any(hook.wants_finite_loss for hook in job.hooks) or state.rewinds_left

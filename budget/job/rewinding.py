@@ -15,66 +15,86 @@ from budget.runner import Loop
 from budget.stops import Stop
 from budget.store.checkpoints import Checkpoint
 from budget.timing import ledger
+from budget.timing.reserve import Work
+
+# A run that ends by going back has not finished unless it keeps this share of its good steps.
+_LEAST_KEPT = 0.5
 
 
 def recover(job: Parts, *, is_finite: bool) -> Generator[Plan, Loop, bool]:
     """Returns whether the run has gone back. If not, it is as it was, with a new usual loss."""
-    detour = Detour(job, "lost")
-    logger.info(
-        "The loss %s. Looking for the cause.", "has jumped" if is_finite else "is not finite"
-    )
+    state, detour = job.state, Detour(job, "lost")
+    logger.info("The loss %s. Seeking the cause.", "has jumped" if is_finite else "is not finite")
     with detour.taken():
-        diagnosis = Diagnosis(job, detour, is_finite=is_finite)
-        here = detour.mark("here") if is_finite else diagnosis.sound
+        diagnosis = Diagnosis(job, detour, state.position.step, is_finite=is_finite)
         try:
+            detour.stop_if_due(job.reserve.expected(Work.SAVE))
+            here = detour.mark("here") if is_finite else None
             fault = yield from diagnosis.find()
-        except CutOffError:
-            logger.warning("The run has diverged, and this job must stop before it knows why.")
-            _go_back(job, detour, diagnosis.sound if is_finite else diagnosis.latest)
-            raise
+        except CutOffError as cut:
+            fault = Fault("blow_up" if is_finite else "non_finite", state.health.good_step)
+            checkpoint = diagnosis.sound if is_finite else diagnosis.latest
+            raise CutOffError(_close_on(job, detour, checkpoint, fault, cut.stop)) from None
         if fault:
-            _rewind(job, detour, diagnosis.before(fault), fault)
-        else:
-            logger.info("No batch and no update is at fault, so training goes on.")
-            job.state.health.forget_the_usual(job.state.position.step, is_healthy=True)
+            found_at = state.position.step
+            _go_back(job, detour, diagnosis.before(fault))
+            if state.rewinds_left:
+                note_a_rewind(job, fault, found_at)
+            else:
+                _give_up(job, fault)
+        elif here:
+            logger.info("No batch and no update is at fault, so the run goes on.")
+            state.health.forget_the_usual(state.position.step, is_healthy=True)
             detour.restore(here)
             restore.restore_hooks(job, here)
         detour.seek()
     return fault is not None
 
 
-def _rewind(job: Parts, detour: Detour, checkpoint: Checkpoint, fault: Fault) -> None:
-    state, back_to, found_at = job.state, checkpoint.state["step"], job.state.position.step
-    what = _told(job, fault)
-    _go_back(job, detour, checkpoint)
-    if not state.rewinds_left:
-        last = max(back_to, fault.step - MOST_DELAY * (fault.cause == "blow_up"))
-        state.health.give_up(f"{what}, and the run has used up its --rewind={job.config.rewind}")
-        job.agenda.end_at(last, Stop.DIVERGED)
-        state.reached(Stop.DIVERGED if last == back_to else None)
-        return logger.warning("%s. No rewind is left, so the run ends at step %d.", what, last)
-    where = {
-        "back_to": back_to,
-        "found_at": found_at,
-        "elapsed_secs": round(state.position.secs, 3),
-    }
-    state.rewound({**dataclasses.asdict(fault), **where})
-    cures = [f"leaves out {_batches(fault)}"] * bool(fault.skipped) + [
-        "halves the rate"
-    ] * fault.halved
+def note_a_rewind(job: Parts, fault: Fault, found_at: int) -> None:
+    """For a run that has gone back."""
+    state = job.state
+    state.rewound(dataclasses.asdict(fault), found_at)
+    cures = [f"leaves out {_batches(fault)}"] if fault.skipped else []
+    cures += ["halves the rate"] if fault.halved else []
     logger.warning(
         "%s. Rewind %d of %d goes back to step %s, and %s.",
-        what,
+        _told(job, fault),
         len(state.position.rewinds),
         job.config.rewind,
-        f"{back_to:,}",
+        f"{state.position.step:,}",
         " and ".join(cures) or "tries again",
     )
     if not fault.is_one_batch:
-        state.deviated(
-            f"What the rewind at step {fault.step:,} did depends on where loops and saves fell.",
-            warn=False,
-        )
+        change = f"What the rewind at step {fault.step:,} did depends on where loops ended."
+        state.deviated(change, warn=False)
+
+
+def _give_up(job: Parts, fault: Fault) -> None:
+    """The job trains on up to the fault, and closes there."""
+    state, what = job.state, _told(job, fault)
+    last = max(state.position.step, fault.step - MOST_DELAY * (fault.cause == "blow_up"))
+    logger.warning("%s. No rewind is left, so the run ends at step %s.", what, f"{last:,}")
+    state.health.give_up(f"{what}, and the run has used up its --rewind={job.config.rewind}")
+    job.agenda.end_at(last, Stop.DIVERGED)
+    state.reached(Stop.DIVERGED if last == state.position.step else None)
+
+
+def _close_on(job: Parts, detour: Detour, checkpoint: Checkpoint, fault: Fault, stop: Stop) -> Stop:
+    """For a job that must stop before it knows the cause. Returns how it stops."""
+    state, found_at = job.state, job.state.position.step
+    _go_back(job, detour, checkpoint)
+    what = f"The run diverged after step {fault.step:,}, and the job ended before it found why"
+    logger.warning("%s. It closes on the checkpoint of step %s.", what, f"{state.position.step:,}")
+    may_go_on = stop.status and (not stop.is_time_limit or job.agenda.has_an_end)
+    if job.workers.any("whether the run goes on", may_go_on):
+        return stop  # The next job meets the trouble again.
+    state.rewound(dataclasses.asdict(fault), found_at)
+    state.deviated(f"{what}.", warn=False)
+    if state.position.step >= _LEAST_KEPT * fault.step:
+        return stop
+    state.health.give_up(f"{what}, and most of its steps had not been saved")
+    return Stop.DIVERGED
 
 
 def _go_back(job: Parts, detour: Detour, checkpoint: Checkpoint) -> None:
@@ -92,9 +112,8 @@ def _go_back(job: Parts, detour: Detour, checkpoint: Checkpoint) -> None:
 
 def _told(job: Parts, fault: Fault) -> str:
     now, place = job.state.position.progress, f"step {fault.step:,}"
-    if (
-        first := now.step_at(epoch := now.epochs_at(fault.step))
-    ) is not None and now.steps_per_epoch:
+    first = now.step_at(epoch := now.epochs_at(fault.step))
+    if first is not None and now.steps_per_epoch:
         place += f" (batch {fault.step - first + 1:,} of epoch {epoch + 1:,})"
     what = "The loss blew up" if fault.cause == "blow_up" else "Training stopped being finite"
     return f"{what} at {place}"

@@ -49,11 +49,12 @@ def get_ready(job: Parts, history: History) -> Stop | None:
     It leaves `model_dir` as it was, so a job that is refused harms nothing.
     """
     state = job.state
-    _require_what_the_options_need(job)
     if not state.end and (stop := _stop(job) or restore.restore_data(job)):
         if stop.is_signal:
             return stop
         state.reached(stop)
+    if not state.end:
+        _require_what_the_options_need(job)
     job.changes.compare()
     if state.end and _has_nothing_to_do(job, history):
         return state.end
@@ -87,7 +88,19 @@ def _require_what_the_options_need(job: Parts) -> None:
     if config.annealer and not (job.deadline.at < math.inf or job.state.last_step()):
         raise UsageError(
             f"{config.annealer} lowers the rate toward the run's end, and none is known. Give "
-            "time_budget, deadline or max_steps, or max_epochs with data of a known length."
+            "time_budget, deadline, max_steps or max_epochs."
+        )
+    counts_epochs = config.max_epochs or any(stage.epochs for stage in job.stages)
+    if config.annealer and counts_epochs and not job.state.position.steps_per_epoch:
+        raise UsageError(
+            f"{config.annealer} must know where the run ends, and the length of an epoch is not "
+            "known. Give the data a length, or end the run by max_steps or by time alone."
+        )
+    others = [x for x in job.stages[1:] if x.setup or x.optimizer or x.learning_rate is not None]
+    if config.tune_rate and others:
+        raise UsageError(
+            "tune_rate finds one rate, and a later stage has a setup, an optimizer or a rate of "
+            "its own. Use anneal, or give each stage a run of its own, which loads the one before."
         )
     lacks_skip = config.rewind and not job.calls.has("skip") and "the runner has no skip()"
     if config.rewinder and (why := runner.why_not_go_back() or lacks_skip or None):

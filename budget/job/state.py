@@ -375,8 +375,10 @@ class RunState:
         self._take_health(state)
         self.end, self._has_worked = None, True
 
-    def rewound(self, rewind: Mapping[str, Any]) -> None:
-        self._move(rewinds=[*self.position.rewinds, rewind])
+    def rewound(self, fault: Mapping[str, Any], found_at: int) -> None:
+        now = self.position
+        where = {"back_to": now.step, "found_at": found_at, "elapsed_secs": round(now.secs, 3)}
+        self._move(rewinds=[*now.rewinds, {**fault, **where}])
 
     # Evaluations.
 

@@ -8,8 +8,10 @@ from typing import Any
 
 from budget.errors import UsageError
 from budget.job.detour import CutOffError, Detour
+from budget.job.diagnosis import Diagnosis, Fault
 from budget.job.parts import Parts
 from budget.job.planner import Plan
+from budget.job.rewinding import note_a_rewind
 from budget.log import logger
 from budget.pace import Pace
 from budget.runner import Loop
@@ -21,6 +23,7 @@ Trial = Mapping[str, Any]
 # A trial's factor is this to the power of its *notch*, which lies within so many of 0.
 _NOTCH, _MOST_NOTCHES = math.sqrt(10), 5
 _MOST_TRIALS = 8
+_NONE_FINITE = "No trial has stayed finite, as with a bad batch that --rewind would leave out"
 # A trial has this share of the run's steps, in so many parts. The last part is its score.
 _TRIAL_SHARE, _PARTS = 1 / 28, 4
 _MOST_OF_THE_TIME = 1 / 3
@@ -63,7 +66,12 @@ def _try(job: Parts, detour: Detour, start: Checkpoint) -> Generator[Plan, Loop,
     if notch is None or state.position.trial_steps < _PARTS or not _has_time(job, detour):
         return _choose(job)
     trial = yield from _trial(job, detour, _NOTCH**notch)
+    found_at, bad_step = detour.step, None
+    if trial["loss"] is None and state.rewinds_left:  # A bad batch would spoil every trial.
+        bad_step = yield from Diagnosis(job, detour, found_at, is_finite=False).find_a_bad_batch()
     detour.go_to(start)
+    if bad_step is not None:
+        return note_a_rewind(job, Fault("non_finite", bad_step, skipped=1), found_at)
     state.tried(trial)
     loss = "not finite" if trial["loss"] is None else f"{trial['loss']:.4g}"
     hopeless = ", and hopeless" * (trial["outcome"] == "hopeless")
@@ -167,7 +175,7 @@ def _choose(job: Parts) -> None:
     """A long run wants a lower rate than a short one, so the notch below the leader wins."""
     trials = job.state.position.trials
     if not (leader := _leader(trials)):
-        why = "No trial has come to a finite loss" if trials else "The run is too short for trials"
+        why = _NONE_FINITE if trials else "The run is too short for trials"
         logger.warning("%s, so the rate is annealed from the one in the code.", why)
         return job.state.tuned(None)
     lower = (one for one in trials if _notch_of(one) == _notch_of(leader) - 1)

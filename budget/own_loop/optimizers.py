@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from budget.own_loop.tree import Flat, Path, name_of
@@ -88,10 +88,6 @@ class Optimizers:
         accumulates = self._own and (self.updates[-1] or self._is_sharded or self.gradients())
         return step - self.updates[-1] if accumulates else 0
 
-    @property
-    def learning_rate(self) -> float | None:
-        return first_rate(self._own.values())
-
     def gradients(self) -> dict[tuple[Path, int], Any]:
         """Those that an update may yet use, for a save that cannot wait for it."""
         return {
@@ -132,11 +128,6 @@ class Optimizers:
             first = id(_parameters(optimizer)[0])
             if first not in optimized and (optimizer.state or first not in saved):
                 yield f"The optimizer {type(optimizer).__name__}"
-
-
-def first_rate(optimizers: Iterable[Any]) -> float | None:
-    rates = (group.get("lr") for one in optimizers for group in one.param_groups)
-    return next((float(rate) for rate in rates if rate is not None), None)
 
 
 def _are_slight(weights: list[Any]) -> bool:

@@ -52,8 +52,7 @@ class OwnRunner(DrivenRunner):
         self.step, self.is_paced, self.may_store_records = 0, False, False
         self.optimizers = Optimizers(flat := self.state.flat())
         self.reads_the_factor = self._has_trained = False
-        self._of_torch = TorchRates(flat.of_torch("optimizer").values())
-        self._injected, self._scaled = InjectedRates(entries, flat), contextlib.ExitStack()
+        self._scaled = contextlib.ExitStack()
         self._clock, self._loop_began = clock, 0
         self._generators = Generators()
         self._generators.add({tree.name_of(at): one for at, one in flat.objects.items()})
@@ -76,6 +75,7 @@ class OwnRunner(DrivenRunner):
                 "Expected a loader of its own for each."
             )
         self.batches = Batches(data, self._generators, self._clock)
+        self._may_go_back = may_go_back
         self._data_settings = {"the batch size": getattr(data, "batch_size", None)}
         self._switches = Switches(flat := self.state.flat())
         self._buckets = Buckets(flat, self.cluster.size)
@@ -179,7 +179,7 @@ class OwnRunner(DrivenRunner):
         self._scaled.close()
         if steps and self.present_pace.anneals:
             self._require_the_factor_alone()
-        metrics, rate = self.means.take(), self.optimizers.learning_rate or self._injected.first
+        metrics, rate = self.means.take(), self._of_torch.first or self._injected.first
         self._note_the_place()
         is_first, self._has_trained = not self._has_trained, self._has_trained or bool(steps)
         if steps and self._steps_undone is not None:
@@ -375,7 +375,19 @@ class OwnRunner(DrivenRunner):
         return self.batches.is_shuffled
 
     def weights_are_finite(self) -> bool:
-        return self.state.is_finite()
+        """With `rewind`, a gradient that waits for its update counts too, unless it is scaled."""
+        if not (self._may_go_back and self.optimizers.pending_steps(self.step)):
+            return self.state.is_finite()
+        is_scaled = any(
+            hasattr(one, "unscale_") and one.is_enabled()
+            for one in self.state.flat().objects.values()
+        )
+        waiting = (
+            []
+            if is_scaled
+            else [x for x in self.optimizers.gradients().values() if not x.is_sparse]
+        )
+        return self.state.is_finite() and all(map(loaded.named("torch").is_finite, waiting))
 
     def checksum(self) -> object:
         return tree.checksum(self._arrays())
@@ -395,6 +407,9 @@ class OwnRunner(DrivenRunner):
                 "stages: the optimizer is your loop's own, so a stage cannot give one, or its "
                 "rate. Change it in the stage's setup."
             )
+        flat = self.state.flat()  # That setup may have put other optimizers into it.
+        self._of_torch = TorchRates(flat.of_torch("optimizer").values())
+        self._injected = InjectedRates(self.state.entries, flat)
 
     def settings(self) -> Mapping[str, Any]:
         own = {"the number of workers": self.cluster.size, **self._data_settings}

@@ -27,6 +27,10 @@ class TorchRates:
     def __bool__(self) -> bool:
         return bool(self._groups())
 
+    @property
+    def first(self) -> float | None:
+        return next((float(group["lr"]) for group in self._groups()), None)
+
     def scale(self, factor: float) -> None:
         if not self._held:
             self._held = [[one, float(one["lr"]), one["lr"]] for one in self._groups()]

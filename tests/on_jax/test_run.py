@@ -89,7 +89,7 @@ def test_a_loop_that_goes_on_from_its_own_variable_is_refused_after_a_resume():
         run_on(state, [1], lambda x: (own.update(w=own["w"] + x), state.update(own)), steps)
 
     job(20)
-    with pytest.raises(budget.UsageError, match="went on from new weights"):
+    with pytest.raises(budget.UsageError, match="went on from other weights"):
         job(30)
     assert summary()["saved_step"] == 20
 

@@ -177,3 +177,45 @@ def test_a_trainers_rate_is_at_zero_as_its_time_ends(door, own):
 def test_the_default_schedule_of_transformers_is_refused():
     with pytest.raises(budget.UsageError, match="lr_scheduler_type='constant'"):
         train(30, anneal=True)
+
+
+def test_an_optimizer_that_a_stage_brings_is_annealed():
+    weight = torch.nn.Parameter(torch.zeros(()))
+    state = {"weight": weight, "optimizer": torch.optim.SGD([weight], 0.5)}
+    second = budget.Stage(setup=lambda _: state.update(optimizer=torch.optim.SGD([weight], 0.25)))
+    options = {"anneal": True, "max_steps": 20, "stages": [budget.Stage(steps=5), second]}
+    with budget.Run("run", state=state, **options) as run:
+        for _ in run.batches(range(7)):
+            weight.grad = torch.ones(())
+            state["optimizer"].step()
+    rates = [(0.5 if step < 5 else 0.25) * annealed(20)(step) for step in range(20)]
+    assert weight.item() == pytest.approx(-sum(rates))
+
+
+@pytest.mark.parametrize("options", [{}, {"steps_per_loop": 1}, {"checkpoint_every": "4steps"}])
+def test_a_bad_example_is_found_in_each_epoch_though_dropout_moves_the_shuffle(options):
+    class Notes(Script):
+        def step(self, index, x, y):
+            if x.isnan().any() and bare:
+                return met.append(index)
+            return super().step(index, x, y)
+
+    def make():
+        (script := Notes()).loader.dataset.x[7] = math.nan
+        return script
+
+    bare, met = False, []
+    script = make().run(rewind=5, max_epochs=5, **options)
+    bare = True
+    assert script.bits() == make().bare(30).bits()
+    assert [one["step"] for one in script.result.rewinds] == met
+
+
+def test_a_gradient_that_waits_for_its_update_is_laid_to_its_own_batch():
+    def spoil():
+        script.model[0].weight.grad.fill_(math.nan)
+
+    script = Script(every=4)
+    script.scaler = script.state["scaler"] = torch.amp.GradScaler("cpu", enabled=False)
+    [rewind] = script.run({10: spoil}, rewind=1, max_steps=20).result.rewinds
+    assert (rewind["step"], rewind["skipped"]) == (9, 1)

@@ -194,3 +194,27 @@ def test_trials_compile_nothing_and_the_winner_trains_as_if_it_had_been_given():
     np.testing.assert_allclose(weights(tuned), weights(given), atol=1e-3)
     assert (len(result.trials) > 3, result.rate_factor > 1) == (True, True)
     assert (result.exact, traces) == (True, usual_traces)
+
+
+class Reshuffled(keras.utils.PyDataset):
+    num_batches = 10
+
+    def __init__(self):
+        super().__init__()
+        self.order, self.random = np.arange(10), np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        return batch_at(self.order[index], bad=[3])
+
+    def on_epoch_end(self):
+        self.random.shuffle(self.order)
+
+
+def test_a_py_dataset_that_reshuffles_itself_goes_back_past_its_epochs():
+    options = {"shuffle": False, "checkpoint_every": "1h", "loop_form": "graph"}
+    result = fit(make_model(), Reshuffled(), rewind=3, max_epochs=3, **options)
+    data, met = Reshuffled(), []
+    for first in (0, 10, 20):
+        met.append(first + list(data.order).index(3))
+        data.on_epoch_end()
+    assert ([one["step"] for one in result.rewinds], result.exact) == (met, True)

@@ -58,6 +58,20 @@ class Inputs:
         """That of the training data."""
         return Order.shuffled(seed, agree) if self.shuffle else Order()
 
+    def get_ready_to_go_back(self) -> str | None:
+        """Returns why the training data cannot be read again, if there is a reason."""
+        if isinstance(self.train, Iterated) and self.train.is_read_once:
+            return (
+                "`train` is a generator, which cannot be read again. Give a function from a step "
+                "to the batches from there on, or an object whose __iter__ starts over"
+            )
+        return self.train.keep_the_start() if isinstance(self.train, PyDatasetReader) else None
+
+    def start_over(self) -> None:
+        """Makes the training data as a new job would find it."""
+        if isinstance(self.train, Iterated | PyDatasetReader):
+            self.train.start_over()
+
     def close(self) -> None:
         """Tells each `PyDataset` that its last epoch has ended."""
         for data in (self.train, *self.validation.values()):

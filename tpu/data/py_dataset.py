@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import functools
 import itertools
 import multiprocessing
@@ -17,8 +18,9 @@ from typing import Any
 
 import numpy as np
 
-from budget.errors import UsageError
+from budget.errors import UsageError, first_line
 from budget.overrides import overrides
+from budget.store import headroom
 from tpu.data.batches import Rules
 from tpu.data.generators import OwnGenerators
 from tpu.data.order import Order
@@ -31,7 +33,6 @@ class PyDatasetReader:
 
     Attributes:
         length: The batches in an epoch. An endless dataset has the run's `steps_per_epoch`.
-        epoch: The one that the dataset was last told has begun.
     """
 
     def __init__(
@@ -45,7 +46,8 @@ class PyDatasetReader:
         self.generators = OwnGenerators(rules.turn, repeats=name != "train")
         self._dataset = dataset
         self._count = dataset.num_batches
-        self.epoch = -1
+        self._epoch = -1  # The one that the dataset was last told has begun.
+        self._at_the_start: dict[str, Any] | None = None
         self._pool = futures.Executor()
         self.length: int | None = steps_per_epoch if self._count is None else self._count
 
@@ -67,20 +69,45 @@ class PyDatasetReader:
         ):
             yield self.rules.batch(self._name, batch)
 
+    def keep_the_start(self) -> str | None:
+        """Copies a dataset that changes with each epoch. Returns why it cannot, if it cannot."""
+        attributes = vars(self._dataset)
+        size = sum(one.nbytes for one in attributes.values() if isinstance(one, np.ndarray))
+        try:
+            if self._listens and not headroom.has_room_for(2 * size):
+                raise MemoryError("it is too large")
+            self._at_the_start = copy.deepcopy(attributes) if self._listens else None
+        except Exception as error:
+            return (
+                "the PyDataset changes at an epoch's end, and cannot be copied: "
+                f"{first_line(error)}. Take its on_epoch_end out, and let shuffle=True order its "
+                "batches"
+            )
+        return None
+
+    def start_over(self) -> None:
+        if self._at_the_start is not None:
+            vars(self._dataset).update(copy.deepcopy(self._at_the_start))
+            self._epoch = -1
+
+    @property
+    def _listens(self) -> bool:
+        base = sys.modules["keras"].utils.PyDataset
+        return overrides(self._dataset, base, "on_epoch_begin", "on_epoch_end")
+
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
-        if self.epoch >= 0:
-            self.epoch = -1
+        if self._epoch >= 0:
+            self._epoch = -1
             self._dataset.on_epoch_end()
 
     def _reach(self, epoch: int) -> None:
         """After a resume this covers all earlier epochs, since each may have reshuffled it."""
-        dataset, base = self._dataset, sys.modules["keras"].utils.PyDataset
-        listens = any(overrides(dataset, base, f"on_epoch_{edge}") for edge in ("begin", "end"))
-        while listens and self.epoch < epoch:
-            if self.epoch >= 0:
+        dataset = self._dataset
+        while self._listens and self._epoch < epoch:
+            if self._epoch >= 0:
                 dataset.on_epoch_end()
-            self.epoch += 1
+            self._epoch += 1
             dataset.on_epoch_begin()
         if dataset.num_batches != self._count:
             raise UsageError(

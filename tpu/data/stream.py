@@ -25,10 +25,6 @@ BOOKMARK = "iterator.json"
 _REMEMBERED, _MAX_BOOKMARK_BYTES = 4096, 64 << 20
 # Format 2 knew a batch by this many values of each array.
 _FORMERLY_CHECKED = 256
-_CANNOT_GO_BACK = (
-    "The run went back to an earlier epoch, and a PyDataset's on_epoch_end cannot be undone. Its "
-    "batches may differ from those that it gave the first time."
-)
 
 
 def other_batch(number: int) -> str:
@@ -96,9 +92,6 @@ class Stream(Source):
             is_there = iterated.go_to(_of_batch(place.batches - 1, self._bookmarks))
             self._start = place.batches - 1 if is_there else 0
         self._next = self._number(place) - place.batches + self._start
-        epoch = self._next // (self.reader.length or 1)
-        if isinstance(self.reader, PyDatasetReader) and self.reader.epoch > epoch:
-            self._caveats.append(_CANNOT_GO_BACK)
         if not iterated and self._next - 1 in self._expected:
             self._last = next(self._read(self._next - 1), None)
             if self._last is None:
@@ -178,10 +171,6 @@ class Stream(Source):
 
     def caveats(self) -> list[str]:
         return self._caveats
-
-    def close(self) -> None:
-        if self._iterated:
-            self._iterated.start_over()
 
     def _number(self, place: Place) -> int:
         """That of the batch which comes next there."""

@@ -7,7 +7,7 @@ import pytest
 
 import budget
 from budget import UsageError
-from tests.learner import Learner, annealed, by_hand, in_jobs
+from tests.learner import Learner, annealed, by_hand, in_jobs, poison
 from tests.simulation import At, Device, Killed, column, contents, simulate
 
 
@@ -149,3 +149,25 @@ def test_a_hook_sees_the_factor():
     hooks = [At(step, lambda engine: seen.append(engine.rate_factor)) for step in (2, 50)]
     simulate(device=Scaled, anneal=True, max_steps=100, hooks=hooks)
     assert seen == pytest.approx([0.5, 0.495 / 0.95])
+
+
+def test_a_bad_batch_is_left_out_of_the_trials_and_of_the_run():
+    job = Learner(1e-3, poison(25), tune_rate=True, rewind=1, max_steps=1120)
+    assert (job.result.rate_factor > 9, job.result.rewinds[0]["step"]) == (True, 25)
+    assert None not in [trial["loss"] for trial in job.result.trials]
+
+
+def test_an_end_that_annealing_could_not_follow_is_refused_or_named(caplog):
+    class Unknown:
+        def __iter__(self):
+            return iter(range(3))
+
+    with (
+        pytest.raises(UsageError, match="length of an epoch is not known"),
+        budget.Run("a", state={}, anneal=True, max_epochs=2, time_budget="1h") as run,
+    ):
+        next(run.batches(Unknown()))
+    with pytest.raises(UsageError, match="a later stage has a setup"):
+        Learner(tune_rate=True, stages=[budget.Stage(steps=500), budget.Stage(steps=9, setup=id)])
+    Learner(anneal=True, max_steps=1000, stop_when=budget.MaxIteration(100))
+    assert "after 10% of its annealing" in caplog.text

@@ -210,3 +210,52 @@ def test_time_is_kept_for_going_back_once_that_has_been_timed(second):
     device = type("Bad", (SlowToGoBack,), {"bad": (100, second)})
     run = simulate(device=device, rewind=3, time_budget=30, checkpoint_every="100steps")
     assert (run.ended_at < 30, run.result.finished) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("bad", "end"),
+    [
+        (2930, {"time_budget": 30}),
+        (2820, {"time_budget": 30}),
+        (1198, {"max_steps": 1200}),
+        (700, {"max_steps": 1200, "patience": 3, "eval_every": "10steps", "rate": 0.001}),
+        (
+            590,
+            {
+                "max_steps": 1200,
+                "stages": [budget.Stage(share=0.5), budget.Stage()],
+                "time_budget": 99,
+            },
+        ),
+    ],
+)
+def test_no_end_of_a_run_or_a_stage_leaves_a_blown_up_model(bad, end):
+    job = Learner(**{"rate": 0.005, **end}, spoil=poison(bad, by=300), rewind=1)
+    assert (job.result.finished, len(job.result.rewinds)) == (True, 1)
+    assert (job.result.metrics["val_loss"] < 0.5, job.clock.now() < 30) == (True, True)
+
+
+def test_a_run_that_loses_most_of_its_steps_to_a_last_divergence_has_not_finished():
+    job = Learner(0.02, poison(2900), rewind=1, time_budget=30, checkpoint_every="1h")
+    assert (job.result.exit_status, job.result.step, job.clock.now() < 30) == (3, 0, True)
+    assert "most of its steps had not been saved" in str(job.raised)
+    assert [one.name[0] for one in Path("run/checkpoints").iterdir()] == ["0", "0"]
+
+
+def test_blocks_of_hard_batches_are_not_left_out():
+    def hard(step, x, y):
+        return x, y + 20 * np.sin(np.arange(len(y))) * (step // 300 % 2)
+
+    assert Learner(0.002, hard, rewind=3, max_steps=2400, steps_per_loop=500).result.rewinds == []
+
+
+def test_a_break_in_a_loop_that_has_diverged_ends_on_a_sound_model():
+    state = {"weight": np.zeros(1)}
+    options = {"rewind": 1, "checkpoint_every": "10steps", "verbose": False}
+    with budget.Run("run", state=state, **options) as run:
+        for _ in run.batches(range(9)):
+            state["weight"] = state["weight"] + (math.nan if run.step == 43 else 1)
+            run.log(loss=1.0)
+            if run.step == 45:
+                break
+    assert (state["weight"], run.result.step, len(run.result.rewinds)) == (40, 40, 1)

@@ -156,7 +156,6 @@ class FromPython(Stream):
         return self.reading.open()
 
     def close(self) -> None:
-        super().close()
         if "reading" in vars(self):
             self.reading.close()
 

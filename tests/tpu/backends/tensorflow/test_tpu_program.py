@@ -111,8 +111,12 @@ def test_an_annealed_step_counts_and_scales_on_the_tpu_itself():
     runner.enter_stage(budget.Stage())
     loop, batches = runner.program.loop("graph"), runner.feed.source.reading.first_pass
     check_program(loop, batches, "train")
-    touched = {one.name.partition(":")[0] for one in runner.program.step.variables}
-    assert {"pace_steps", "pace_line"} <= touched
+    replicated = [
+        op
+        for op in runner.program.step.run.graph.get_operations()
+        if "_tpu_replicate" in op.node_def.attr
+    ]
+    assert [op.type for op in replicated].count("Minimum") >= 2
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn", "text"])
