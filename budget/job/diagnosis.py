@@ -64,6 +64,7 @@ class Diagnosis:
         self._health = health = job.state.health
         self.sound = job.checkpointer.newest_up_to(health.good_step - 1)
         self.latest = job.checkpointer.newest_up_to(health.good_step)
+        self._near = self.sound  # From before the trouble, and as near to it as is known.
         # The lower bar follows the loops, so a batch that is not finite must not be found by it.
         self._bar = health.bar if is_finite else health.highest_bar
         self._last = self._found_at = last
@@ -106,8 +107,7 @@ class Diagnosis:
         """One that is not finite on sound weights that stand still."""
         first, last = max(self._health.good_step, self.latest.state["step"]), self._last
         for size in sorted({math.ceil(math.sqrt(last - first)), 1}, reverse=True):
-            # If trouble has come before, the latest weights may fail on any batch.
-            self._detour.go_to(self.sound if self._blames_the_rate else self.latest)
+            self._detour.go_to(self.latest)
             if self._is_own_loop:  # Its steps draw from the generators that shuffle its data.
                 yield from self._train_to(first, _STILL)
             self._detour.skip_to(first)
@@ -116,6 +116,9 @@ class Diagnosis:
             if not math.isnan(loss) or max(losses.values(), default=0.0) > self._bar:
                 return None  # A batch with a vast loss may spoil even weights that stand still.
             last = first + size
+        # If trouble has come before, the latest weights may fail on any batch.
+        if self._blames_the_rate and not math.isnan((yield from self._try_alone(first))):
+            return None
         return first
 
     def _replay(self, first: int) -> _Finding[_Losses]:
@@ -166,16 +169,20 @@ class Diagnosis:
         return Fault("blow_up", step, skipped=int(not self._can_halve), halved=self._can_halve)
 
     def _is_bad_alone(self, step: int, count: int = 1) -> _Finding[bool]:
-        """Whether one of so many batches does badly on weights from before the trouble."""
+        return not (yield from self._try_alone(step, count)) <= self._bar
+
+    def _try_alone(self, step: int, count: int = 1) -> _Finding[float]:
+        """The first bad loss of so many batches on weights from before the trouble, or the last."""
         detour, now = self._detour, self._job.state.position.progress
         detour.go_to(self._near)
         if self._is_own_loop:  # Or the epoch would be shuffled otherwise.
             yield from self._train_to(min(step, now.step_at(now.epochs_at(step)) or 0), _STILL)
         detour.skip_to(step)
+        loss = -math.inf
         for last in range(step + 1, min(step + count, self._found_at) + 1):
-            if not (yield from self._train_to(last, _STILL)) <= self._bar:
-                return True
-        return False
+            if not (loss := (yield from self._train_to(last, _STILL))) <= self._bar:
+                break
+        return loss
 
     def _gets_over(self, step: int) -> _Finding[bool]:
         """Whether the batches up to `step` were only hard, and have done the model no harm."""

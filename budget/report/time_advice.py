@@ -9,6 +9,7 @@ from budget.timing.durations import format_secs
 
 # Shares of the working time, which leaves out start-up and compiling, that are worth a remark.
 _TOO_MUCH = {"checkpoint": 0.1, "eval": 0.2, "hooks": 0.2, "lost": 0.1, "rewinds": 0.1}
+_WORTH_SAVING_SECS = 1.0
 _TOO_MUCH_OVERHEAD = 0.1
 # Loops of one size do not show the cost of a call. Below this, it matters on any device.
 _TOO_SHORT_SECS = 0.02
@@ -175,7 +176,7 @@ def _large_shares(figures: Figures) -> Iterator[tuple[str, str]]:
         ),
     }
     for category, (recurs, what, fix) in remarks.items():
-        if recurs and secs[category] > _TOO_MUCH[category] * working > 0:
+        if recurs and secs[category] > max(_TOO_MUCH[category] * working, _WORTH_SAVING_SECS):
             spent = f"{format_secs(secs[category])}, {secs[category] / working:.0%}"
             yield (category, f"{what} {spent} of the time after start-up. {fix}")
 
