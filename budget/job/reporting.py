@@ -18,8 +18,8 @@ from budget.errors import UsageError
 from budget.job.context import Context
 from budget.job.exporter import Exporter
 from budget.job.planner import Planner
-from budget.job.state import FOUND_AT_THE_CLOSE
 from budget.job.position import Position
+from budget.job.state import FOUND_AT_THE_CLOSE
 from budget.log import logger
 from budget.records import EvalRecord, LoopRecord, Recorder
 from budget.status import Status

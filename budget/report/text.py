@@ -86,7 +86,9 @@ def _trials(figures: Figures) -> Iterator[str]:
         loss = "nan" if trial["loss"] is None else f"{trial['loss']:.4g}"
         numbers = f"{trial['factor']:>9.3g}{rate:>10}{trial['steps']:>11,}{loss:>11}"
         yield f"{numbers}  {trial['outcome']}"
-    whole = [one for one in figures.trials if one["outcome"] != "hopeless" and one["loss"] is not None]
+    whole = [
+        one for one in figures.trials if one["outcome"] != "hopeless" and one["loss"] is not None
+    ]
     best = min(whole, key=lambda one: one["loss"], default=None)
     if best and any(one["outcome"] == "won" and one is not best for one in whole):
         yield "The notch below the lowest loss has won, since a long run wants a lower rate."

@@ -1,7 +1,5 @@
 import keras
-import numpy as np
 import pytest
-import tensorflow as tf
 
 import budget
 import tpu
