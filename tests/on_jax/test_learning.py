@@ -1,5 +1,7 @@
 """`anneal`, `tune_rate` and `rewind` on JAX: in `tpu.fit`, and in a loop of one's own."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import keras
@@ -71,7 +73,7 @@ def test_a_jax_model_is_annealed_and_rewound_the_same_for_any_loops(kind, form):
 def test_a_step_that_would_not_follow_the_factor_is_refused():
     scheduled = optax.inject_hyperparams(optax.adam)(optax.cosine_decay_schedule(0.1, 9))
     for optimizer, why in [(PLAIN, "nothing would use"), (scheduled, "has a schedule")]:
-        model = tpu.JaxModel((FIRST, optimizer.init(FIRST)), STEPS["injected"][1])
+        model = tpu.JaxModel((FIRST, optimizer.init(FIRST)), functools.partial(update, optimizer))
         with pytest.raises(budget.UsageError, match=why):
             fit(model, anneal=True, max_steps=9)
 
