@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 import budget
 from budget import UsageError
@@ -200,8 +201,24 @@ def test_a_swap_that_a_kill_cut_off_gives_the_new_best():
     assert loaded(step="best") == 12
 
 
+@pytest.fixture
+def whole_requests(monkeypatch):
+    """As in a bucket. In `memory://`, threads share one open file, and see half of an upload."""
+    lock = threading.RLock()
+
+    def whole(request):
+        def locked(*arguments, **keywords):
+            with lock:
+                return request(*arguments, **keywords)
+
+        return locked
+
+    for name in ("get_file", "put_file", "cp_file", "rm_file", "rmdir", "ls", "info", "exists"):
+        monkeypatch.setattr(MemoryFileSystem, name, whole(getattr(MemoryFileSystem, name)))
+
+
 @pytest.mark.parametrize("is_remote", [False, True])
-def test_loads_beside_a_live_job_are_each_of_one_step(is_remote, tmp_path):
+def test_loads_beside_a_live_job_are_each_of_one_step(is_remote, tmp_path, whole_requests):
     folder = f"memory://{tmp_path.name}" if is_remote else "run"
     found, faults, turn = [], [], threading.Semaphore(0)
     is_over = threading.Event()
