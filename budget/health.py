@@ -106,9 +106,7 @@ class Health:
         self.finite_step, self.bad_steps = last, None
         self._has_exploded = (loss or 0.0) > self.highest_bar
         if loss is not None and loss > self.bar:
-            self.jumped_by = self.jumped_by if self.bad_loops else last
-            self.bad_loops += 1
-            return
+            return self._note_a_bad_loop(last)
         self.good_from, self.good_step, self.bad_loops = first, last, 0
         self._said.discard("jump")
         if not self.steps:
@@ -128,10 +126,7 @@ class Health:
             is_harmless: Whether the weights are known to be finite, and no hook minds.
         """
         self.bad_steps = 0 if self.bad_steps is None else self.bad_steps + 1
-        self.jumped_by, self.bad_loops = (
-            self.jumped_by if self.bad_loops else last,
-            self.bad_loops + 1,
-        )
+        self._note_a_bad_loop(last)
         if not is_harmless:
             self._fault, self._sound_step = "The loss stopped being finite", first
             raise NotFiniteError
@@ -142,6 +137,10 @@ class Health:
             "training goes on, unless the loss stays so.",
         )
         self.require_recovery(_STEPS_THAT_STAY)
+
+    def _note_a_bad_loop(self, last: int) -> None:
+        self.jumped_by = self.jumped_by if self.bad_loops else last
+        self.bad_loops += 1
 
     def note_sound_weights(self, step: int) -> None:
         self._sound_step = step

@@ -346,9 +346,7 @@ class TaskRunner(Runner):
 
     def settings(self) -> Mapping[str, Any]:
         given: tuple[object, ...] = self._trainee.shaping, self._stages_entered, self._cluster.count
-        given += (
-            ("its rate has a factor",) if self._options.annealer or self._options.rewind else ()
-        )
+        given += ("its rate has a factor",) if self._options.has_a_rate_factor else ()
         with self._host_call():
             return {
                 **self._trainee.settings,

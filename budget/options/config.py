@@ -143,6 +143,11 @@ class Config(Options):
         return "tune_rate" if self.tune_rate else "rewind" if self.rewind else None
 
     @property
+    def has_a_rate_factor(self) -> bool:
+        """Whether it may differ from 1. A rewind may halve it."""
+        return bool(self.annealer or self.rewind)
+
+    @property
     def goal(self) -> Goal | None:
         """What makes one evaluation better than another, if anything asks."""
         return self.keep_best or (Goal.read("val_loss") if self.patience else None)

@@ -378,15 +378,10 @@ class OwnRunner(DrivenRunner):
         """With `rewind`, a gradient that waits for its update counts too, unless it is scaled."""
         if not (self._may_go_back and self.optimizers.pending_steps(self.step)):
             return self.state.is_finite()
-        is_scaled = any(
-            hasattr(one, "unscale_") and one.is_enabled()
-            for one in self.state.flat().objects.values()
-        )
-        waiting = (
-            []
-            if is_scaled
-            else [x for x in self.optimizers.gradients().values() if not x.is_sparse]
-        )
+        objects = self.state.flat().objects.values()
+        if any(hasattr(one, "unscale_") and one.is_enabled() for one in objects):
+            return self.state.is_finite()
+        waiting = [one for one in self.optimizers.gradients().values() if not one.is_sparse]
         return self.state.is_finite() and all(map(loaded.named("torch").is_finite, waiting))
 
     def checksum(self) -> object:

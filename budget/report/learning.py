@@ -87,7 +87,7 @@ def _stalled(run: Run) -> dict[str, Any] | None:
     early, late = _ends(steps, losses)
     doubt = 2 * _noise(losses) / np.sqrt(len(losses) / 4)
     is_flat = early - late < _FLAT * abs(early) and doubt < _CLEAR * abs(early)
-    _, validated = _validation_losses(run)
+    _, validated = validation_losses(run)
     lowest = min(late, *(float(np.median(part)) for part in np.array_split(losses, 5)))
     has_fallen = len(validated) and _fell(validated[0], validated.min())
     if has_fallen or _fell(losses[0], lowest) or not is_flat:
@@ -96,7 +96,7 @@ def _stalled(run: Run) -> dict[str, Any] | None:
 
 
 def _overfitted(run: Run, since: float) -> dict[str, Any] | None:
-    steps, losses = _validation_losses(run, since)
+    steps, losses = validation_losses(run, since)
     if len(losses) <= _LASTING_EVALS + 1:
         return None
     best, low = losses.argmin(), _medians(losses, _LASTING_EVALS).min()
@@ -107,7 +107,7 @@ def _overfitted(run: Run, since: float) -> dict[str, Any] | None:
     return {"step": int(steps[best]), "from": float(losses[best]), "to": float(losses[-1])}
 
 
-def _validation_losses(run: Run, since: float = -1) -> tuple[np.ndarray, np.ndarray]:
+def validation_losses(run: Run, since: float = -1) -> tuple[np.ndarray, np.ndarray]:
     """Of the first validation set, if they have names."""
     return run.evals.curve(next(iter(run.evals.losses), "val_loss"), since)
 

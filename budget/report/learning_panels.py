@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter
 
 from budget.report.drawing import ALARM, COLORS, MAIN, MUTED, SECOND, Drawn, plain, thinned
+from budget.report.learning import validation_losses
 from budget.report.reading import Log
 
 _MOST_MARKERS = 60
@@ -125,7 +126,7 @@ def _metric(axes: Axes, one: Drawn, log: Log, name: str, color: str) -> None:
 def _best_step(one: Drawn) -> int | None:
     if one.figures.best:
         return one.figures.best["step"]
-    steps, values = one.run.evals.curve(next(iter(one.run.evals.losses), "val_loss"))
+    steps, values = validation_losses(one.run)
     return int(steps[values.argmin()]) if len(steps) > 1 else None
 
 

@@ -82,7 +82,7 @@ class Stages:
             model.optimizer = _fresh_copy(model.optimizer)
         if (rate := stage.learning_rate) is not None:
             model.optimizer.learning_rate = rate if callable(rate) else float(rate)
-        scales = bool(self._config.annealer or self._config.rewind)
+        scales = self._config.has_a_rate_factor
         self.pacing = Pacing(model, scales=scales) if scales or budget_schedules_of(model) else None
         if self.pacing and self._config.annealer:  # Callbacks see the rate that is in use.
             self._annealed.enter_context(self.pacing.applied())

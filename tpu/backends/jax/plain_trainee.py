@@ -27,7 +27,7 @@ from tpu.options import FitOptions
 from tpu.state.matching import Entry
 from tpu.task import Task
 
-_EXPORT = "state.npz"
+EXPORT = "state.npz"
 _SHARE, _FACTOR = "budget_share", "rate_factor"
 _INJECTED, _SCHEDULED = {"hyperparams", "learning_rate"}, {"hyperparams_states", "learning_rate"}
 # A step may write these back as they were, as `optax.inject_hyperparams` does.
@@ -45,7 +45,7 @@ class PlainTrainee:
 
     def __init__(self, task: Task, options: FitOptions) -> None:
         self._model, model, kind = task.model, task.model, options.export
-        self._scales = bool(options.annealer or options.rewind)
+        self._scales = options.has_a_rate_factor
         if (task.validation is not None or task.validation_split) and not model.eval_step:
             raise UsageError("validation is given, and the JaxModel has no eval_step.")
         if kind == "trainable":
@@ -227,16 +227,16 @@ class PlainTrainee:
                 name: array.astype(np.float32) if array.dtype.isbuiltin == 2 else array
                 for name, array in zip(self._names, map(np.asarray, self.read()), strict=False)
             }
-            np.savez(os.path.join(folder, _EXPORT), **arrays)  # type: ignore[arg-type]
+            np.savez(os.path.join(folder, EXPORT), **arrays)  # type: ignore[arg-type]
 
     def load_export(self, folder: str) -> None:
         if not self._exports:
             return
         try:
-            with np.load(os.path.join(folder, _EXPORT)) as archive:
+            with np.load(os.path.join(folder, EXPORT)) as archive:
                 arrays = [archive[name] for name in self._names]
         except (FileNotFoundError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
-            raise DamagedCheckpointError(f"{_EXPORT}: {error}") from None
+            raise DamagedCheckpointError(f"{EXPORT}: {error}") from None
         pairs = zip(arrays, self.read(), strict=False)
         self.write(enumerate(jnp.asarray(array, leaf.dtype) for array, leaf in pairs))
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from budget.errors import DamagedCheckpointError
-from tpu.backends.jax.plain_trainee import PlainTrainee
+from tpu.backends.jax.plain_trainee import EXPORT, PlainTrainee
 from tpu.jax_model import JaxModel
 from tpu.options import FitOptions
 from tpu.state.checkpoint import Stored
@@ -20,7 +20,7 @@ from tpu.task import Task
 
 
 class PlainWeights:
-    exported = ("state.npz",)
+    exported = (EXPORT,)
 
     def __init__(self, model: JaxModel) -> None:
         # Building turns plain numbers into arrays, so it is done on a stand-in.
