@@ -89,6 +89,8 @@ class Runner:
             itself. The engine keeps checksums of all others.
         compile_cache_folder: A local folder in which the framework keeps what it compiles, a file
             for each program. The engine carries those files from job to job.
+        caches_on_one_worker: Whether the framework fills that folder on one worker alone, which
+            need not be the chief. Otherwise only the chief's files are stored.
         machine_settings: Those of `settings` that come with the machine, such as a version. A
             finished run is still the same run when they differ.
     """
@@ -104,6 +106,7 @@ class Runner:
     is_chief: bool = True
     self_checked_files: Sequence[str] = ()
     compile_cache_folder: str | None = None
+    caches_on_one_worker: bool = False
     machine_settings: Sequence[str] = ()
 
     def train(self, steps: int) -> Loop:

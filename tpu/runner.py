@@ -57,6 +57,7 @@ class TaskRunner(Runner):
         self.worker_index, self.is_chief = backend.cluster.index, backend.cluster.index == 0
         self.self_checked_files = (*backend.self_checked_files, "iterator.*")
         self.compile_cache_folder = backend.compile_cache_folder
+        self.caches_on_one_worker = backend.caches_on_one_worker
         self.logs = Logs()
         self.callback_caveats: Sequence[str] = ()
         self._engine: Engine | None = None

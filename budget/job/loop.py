@@ -182,8 +182,7 @@ def _end_loop(job: Parts, before: Progress, loop: Loop) -> float | None:
         with job.evaluator.surviving():
             job.calls.call(None, job.runner.look_ahead, routine=True, cutoff=job.deadline.cutoff())
     loss = count(job, loop, secs)
-    if loop.compiled:
-        _keep_programs(job)
+    job.compile_cache.keep()
     if loop.state_grew:
         _price_a_larger_state(job)
     return loss
@@ -200,15 +199,6 @@ def _price_a_larger_state(job: Parts) -> None:
     else:
         for work, secs in guesses.items():
             job.reserve.revise(work, secs)
-
-
-def _keep_programs(job: Parts) -> None:
-    if not ((programs := job.programs) and job.runner.is_chief):
-        return
-    holds_data = job.runner.compiles_in_data
-    if programs.cache.is_local or job.config.records_in_bucket or not holds_data:
-        with job.calls.busy("compile"):
-            programs.keep(job.clock.wall(), job.folder.require_still_ours, is_private=holds_data)
 
 
 def count(job: Parts, loop: Loop, secs: float) -> float | None:

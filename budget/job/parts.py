@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from budget.job.changes import Changes
 from budget.job.checkpointer import Checkpointer
+from budget.job.compile_cache import CompileCache
 from budget.job.context import Context
 from budget.job.evaluation import Evaluator, Judge
 from budget.job.exporter import Exporter
 from budget.job.planner import Planner
 from budget.job.reporting import Reporter
-from budget.store.compile_cache import Programs
 
 
 class Parts(Context):
@@ -19,7 +19,7 @@ class Parts(Context):
         super().__post_init__()
         self.planner = Planner(self)
         self.changes = Changes(self)
-        self.programs: Programs | None = None  # The compile cache, if the job has one.
+        self.compile_cache = CompileCache(self)
         self.exporter = Exporter(self)
         self.reporter = Reporter(self, self.planner, self.exporter)
         self.checkpointer = Checkpointer(self, self.changes, self.reporter)

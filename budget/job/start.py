@@ -14,10 +14,7 @@ from budget.job import restore
 from budget.job.parts import Parts
 from budget.job.state import FOLLOWS_THE_CLOCK
 from budget.log import logger
-from budget.options.values import OFF
 from budget.stops import Stop
-from budget.store.compile_cache import COMPILE_CACHE, Programs
-from budget.store.files import Location
 from budget.store.folder import History
 from budget.store.summary import Rehearsed
 from budget.timing import machine
@@ -38,7 +35,7 @@ def take_up(job: Parts, history: History) -> Stop | None:
     # A run that is over needs no time, and only its restore can tell.
     if (stop := _stop(job, may_be_over=job.state.is_resumed)) and stop.is_signal:
         return stop
-    _fetch_programs(job)
+    job.compile_cache.fetch()
     restore.restore_weights(job, history)
     return None
 
@@ -105,17 +102,6 @@ def _require_what_the_options_need(job: Parts) -> None:
     lacks_skip = config.rewind and not job.calls.has("skip") and "the runner has no skip()"
     if config.rewinder and (why := runner.why_not_go_back() or lacks_skip or None):
         raise UsageError(f"{config.rewinder} goes back to earlier steps, and cannot: {why}.")
-
-
-def _fetch_programs(job: Parts) -> None:
-    runner, url = job.runner, job.config.compile_cache
-    if url != OFF and (local := runner.compile_cache_folder):
-        cache = Location.at(url, job.host.drivers) if url else job.folder.root / COMPILE_CACHE
-        job.programs = Programs(
-            cache, local, f"{machine.processor()}\n{runner.describe_platform()}"
-        )
-        with job.calls.busy("compile"):
-            job.programs.fetch()
 
 
 def _stop(job: Parts, *, may_be_over: bool = False) -> Stop | None:
@@ -229,6 +215,7 @@ def _compile(job: Parts) -> None:
     began = job.clock.now()
     job.calls.call("compile", job.runner.prepare, job.engine)
     job.planner.compile_secs = job.clock.now() - began
+    job.compile_cache.keep()
     if job.state.position.step and not job.calls.has("seek"):
         job.state.deviated(_NO_SEEK)
     job.changes.take_stock(job.evaluator.measure)

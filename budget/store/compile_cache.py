@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from budget.log import logger
@@ -37,18 +37,33 @@ class Programs:
         self._damaged: list[str] = []
         self._has_failed = False
 
-    def fetch(self) -> None:
+    def fetch(self) -> list[str]:
+        """Returns the names of the programs that the framework now has from the cache."""
         with self._tolerated():
             self._fetch()
-        if self._known:
-            logger.info("Compiled programs found in the cache: %d.", len(self._known))
+        return sorted(self._known)
 
-    def keep(self, wall: float, guard: Callable[[], None], *, is_private: bool) -> None:
-        """Stores what the framework has added, after `guard`. Beyond the cap, the oldest go."""
+    def withdraw(self) -> None:
+        """Takes those away again. The cache has them, so they are not stored a second time."""
+        for name in self._known:
+            (self._local / name).unlink(missing_ok=True)
+
+    def take_new(self) -> list[str]:
+        """The names of what the framework has added since this was last asked."""
+        names: set[str] = set()
+        with contextlib.suppress(OSError):
+            names = set(os.listdir(self._local)) - self._known
+        self._known |= names
+        return sorted(names)
+
+    def keep(
+        self, names: Iterable[str], wall: float, guard: Callable[[], None], *, is_private: bool
+    ) -> None:
+        """Stores these programs, after `guard`. Beyond the cap, the oldest go."""
         if not self._has_failed:
             with self._tolerated():
                 guard()
-                self._keep(wall, is_private)
+                self._keep(names, wall, is_private)
 
     @contextlib.contextmanager
     def _tolerated(self) -> Iterator[None]:
@@ -75,10 +90,8 @@ class Programs:
             Location.at(str(self._local / name)).write(content)
             self._known.add(name)
 
-    def _keep(self, wall: float, is_private: bool) -> None:
-        names = set(os.listdir(self._local)) - self._known if self._local.exists() else set()
-        self._known |= names
-        new = [path for name in sorted(names) if _fits(path := self._local / name)]
+    def _keep(self, names: Iterable[str], wall: float, is_private: bool) -> None:
+        new = [path for name in names if _fits(path := self._local / name)]
         for path in new:
             content = path.read_bytes()
             self.cache.make_folder()

@@ -256,6 +256,7 @@ class Backend(Protocol):
     compile_cache_folder: str | None
     accelerator_type: str | None
     builds_by_tracing: bool = False
+    caches_on_one_worker: bool = False
     settings: Mapping[str, Any] = {}
     drivers: Drivers | None = None
     hooks: Sequence[Hook] = ()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import budget
 from budget.store import compile_cache
 from budget.timing import machine
+from tests import cluster
 from tests.simulation import Device, Simulation, simulate
 
 
@@ -69,6 +71,74 @@ def test_the_cache_keeps_to_its_cap(monkeypatch):
     for steps, platform in enumerate("abcd", 1):
         compiles(steps, platform)
     assert len(list(Path("run/compile_cache").iterdir())) == 2
+
+
+def test_what_is_compiled_outside_a_loop_is_stored_too():
+    class Prepares(Device):
+        compile_cache_folder = "."
+
+        def prepare(self, engine):
+            Path("step.bin").write_bytes(b"code")
+            self.clock.advance(self.call_secs)
+
+        def evaluate(self, first, count):
+            Path(f"evaluation of {min(self.step, 1)}.bin").write_bytes(b"code")
+            return super().evaluate(first, count)
+
+    def stored():
+        return {one.name.rpartition("-")[2] for one in Path("run/compile_cache").iterdir()}
+
+    with pytest.raises(budget.UsageError, match="time_budget"):
+        simulate(device=Prepares, time_budget=10, call_secs=20)
+    assert stored() == {"step.bin"}
+    simulate(device=Prepares, eval_secs=1, eval_every="5steps", max_steps=10)
+    assert "evaluation of 1.bin" in stored()
+
+
+@pytest.fixture
+def pod(monkeypatch):
+    """Runs a job on two new hosts, and says which of them had to compile."""
+    own = threading.local()
+
+    class Host(cluster.Worker):
+        compile_cache_folder = property(lambda self: f"host{self.index}")
+        caches_on_one_worker = property(lambda self: len(facts["writers"]) == 1)
+
+        def agree(self, values):
+            own.processor = facts["processors"][self.index]
+            return super().agree(values)
+
+        def prepare(self, engine):
+            program = Path(self.compile_cache_folder, "step.bin")
+            self.has_compiled = not program.exists()
+            if self.has_compiled and self.index in facts["writers"]:
+                program.parent.mkdir(exist_ok=True)
+                program.write_bytes(b"code of %d" % self.index)
+
+    def run(steps, writers, processors="aa"):
+        facts.update(writers=writers, processors=processors)
+        for folder in Path().glob("host*"):
+            shutil.rmtree(folder)
+        pair = cluster.run_pair({}, {}, max_steps=steps)
+        assert [one.result.step for one in pair] == [steps, steps]
+        return [one.device.has_compiled for one in pair]
+
+    facts = {}
+    monkeypatch.setattr(cluster, "Worker", Host)
+    monkeypatch.setattr(machine, "processor", lambda: own.processor)
+    return run
+
+
+@pytest.mark.parametrize("writers", [[0], [1], [0, 1]])
+def test_a_program_is_stored_once_whichever_workers_have_written_it(pod, writers):
+    assert [pod(1, writers), pod(2, writers)] == [[True, True], [False, False]]
+    assert len(list(Path("run/compile_cache").iterdir())) == 1
+
+
+def test_workers_with_different_processors_all_compile_until_all_can_load(pod):
+    assert [pod(steps, [0], "ab") for steps in (1, 2, 3)] == [[True, True]] * 3
+    assert len(list(Path("run/compile_cache").iterdir())) == 1
+    assert [pod(4, [0], "ba"), pod(5, [0], "ab")] == [[True, True], [False, False]]
 
 
 JOB = {"step_secs": 1, "save_secs": 4, "eval_secs": 3, "time_budget": 100, "max_steps": 10**6}

@@ -32,6 +32,8 @@ from tpu.task import Task
 class JaxBackend(Backend):
     name = "jax"
     self_checked_files = (archive.ARRAYS,)
+    # The one whose `process_id` is 0. On a TPU pod, its `process_index()` may be any.
+    caches_on_one_worker = True
 
     def __init__(self, task: Task, options: FitOptions, clock: Clock) -> None:
         connection.warn_of_an_idle_gpu()
