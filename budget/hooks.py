@@ -24,6 +24,12 @@ class Hook:
     The order is launch, stage, train epoch, loop, train iter, then a val epoch and its iters
     when one is due. A train or val point that is not overridden calls its general one.
 
+    A resumed run calls a hook at the same points as an unbroken one, with three exceptions: each
+    job has its own launch, an evaluation that was cut off begins again, and `after_stage` comes
+    again if a finished run is trained further. No hook is called for a rehearsal or a trial. If one
+    raises an error, the others are still called for that step, and the job saves before it raises
+    the error. `after_launch` is called after an error too.
+
     Attributes:
         name: Identifies the hook, also in checkpoints. By default, the name of its class.
         trigger: Loops end on the steps at which it fires, and the hook's train iter points are

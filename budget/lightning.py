@@ -44,6 +44,10 @@ class TimeBudget(Callback):
 
     The time counts from now. After a signal it saves, and `fit()` raises `budget.Stopped`.
 
+    It overrides `min_epochs` and `min_steps`. When time ends a job the epoch stays open, so
+    `on_train_epoch_end` and `EarlyStopping` see only whole ones. Under `ddp_spawn`, `result` stays
+    None in the parent process: read `summary.json`.
+
     Args:
         **options: `deadline`, `model_dir` and others, as for `budget.Engine`.
     """

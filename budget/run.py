@@ -31,14 +31,18 @@ class Run:
 
     The budget starts when this is made. The `for` statement ends only if the run has finished or
     its time is up. Otherwise it raises as `Engine.run` does. `break` finishes the run, and an
-    error saves nothing, since a step may be half done.
+    error saves nothing, since a step may be half done. At a `break`, the batch in hand counts as a
+    step, unless earlier steps have logged or stepped an optimizer and this one has not.
 
     Args:
         state: All that training changes, by name. It is restored as the block is entered: an
             object with `state_dict`, a Flax NNX object and a random generator in place, and any
-            other entry by replacing it in this dictionary.
+            other entry by replacing it in this dictionary. The first save warns of a model, an
+            optimizer or a scheduler that is missing, but cannot see a `ReduceLROnPlateau`.
         validation: Batches for `evaluate`, which can be read again and again.
-        evaluate: Takes those batches, if there are any, and returns a dictionary of metrics.
+        evaluate: Takes those batches, if there are any, and returns a dictionary of metrics. It
+            starts from the same seed each time. Generators, train mode, buffers and JAX keys are
+            put back afterwards, and it must change nothing else.
         **options: Those of `Engine`.
 
     Attributes:

@@ -17,6 +17,10 @@ from budget.triggers import Trigger
 class Stage:
     """One part of a run. Give it one length; the last stage may have none.
 
+    Each stage compiles its train step and times it afresh. If `setup` changes which weights are
+    trainable and there is no `optimizer`, a fresh copy of Keras's takes over with the same rate.
+    A run whose last stage is over has the `stop_reason` `max_steps`, `max_epochs` or `time_budget`.
+
     Attributes:
         name: For the logs.
         epochs: The stage ends at this many epoch ends.

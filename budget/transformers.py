@@ -30,6 +30,7 @@ class TimeBudget(TrainerCallback):
     >>> transformers.Trainer(..., callbacks=[TimeBudget("4h")]).train(resume_from_checkpoint=True)
 
     The time counts from now. After a signal it saves, and `train()` raises `budget.Stopped`.
+    The trainer does not make up for an evaluation that the signal has cut short.
 
     Args:
         **options: `deadline`, `model_dir` and others, as for `budget.Engine`.

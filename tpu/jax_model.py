@@ -17,6 +17,10 @@ class JaxModel:
     >>> fit(model, (x, y), time_budget="10m", model_dir="runs/a")
     >>> params, _ = model.state
 
+    A step must return the state in the same structure, shapes and types. A single number in the
+    state that the step only reads, or that `optax.inject_hyperparams` put there, is a setting: if
+    the code changes it, a resume takes the new value. The export widens `bfloat16` to `float32`.
+
     Attributes:
         state: A pytree of arrays with all that training changes, random keys too. Each loop
             replaces it, and uses up the arrays of the loop before. Those given here stay valid.

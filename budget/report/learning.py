@@ -25,7 +25,14 @@ _FLAT = 0.01
 
 @dataclasses.dataclass(frozen=True)
 class Learning:
-    """Each finding is None unless it holds. `docs/report.md` describes them."""
+    """Each finding is None unless it holds.
+
+    Attributes:
+        diverged, stalled, overfitted: A `step`, and the loss that it went `from` and `to`.
+            `diverged` also has a `cause`: `blow_up`, or `ended` for a run that a divergence
+            ended, which has no losses.
+        constant_rate: The learning rate, if it never changed.
+    """
 
     diverged: dict[str, Any] | None
     stalled: dict[str, Any] | None

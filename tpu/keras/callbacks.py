@@ -32,6 +32,10 @@ _EPOCH = ("on_epoch_begin", "on_epoch_end")
 class Callbacks(Hook):
     """The hook that stands for a task's Keras callbacks, apart from their train batch methods.
 
+    If a job stops inside an epoch, the job that finishes the epoch calls `on_epoch_end`. It first
+    calls `on_epoch_begin` again for callbacks without `set_state`, and undoes what that does to the
+    model. `on_epoch_end` gets the `val_` logs of the epoch's last scheduled evaluation.
+
     Args:
         eval_every: As the user gave it.
         unchanged: Undoes what its block does to the training state.
