@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoopRecord:
-    """A row of `loops.csv`. `docs/files.md` describes each column."""
+    """A row of `loops.csv`. `docs/reference.md` describes each column."""
 
     step: int
     epoch: int

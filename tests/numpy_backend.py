@@ -1,4 +1,4 @@
-"""A third back end, made as `docs/architecture.md` says: least squares in NumPy.
+"""A third back end, made as `CONTRIBUTING.md` says: least squares in NumPy.
 
 Its forms differ only in what they cost on a manual clock, so it also serves to test their race.
 """

@@ -12,6 +12,7 @@ import pytest
 import budget
 import tpu
 from tests.clock import manual_clock
+from tests.manual import JAX, pages_with, run_page
 from tests.on_jax.helpers import X, Y, assert_identical, batches, fit, loss_of, make_plain
 from tests.processes import ROOT, run
 from tests.simulation import At, column, summary
@@ -187,7 +188,6 @@ def test_a_second_job_compiles_nothing_and_the_flax_example_learns(nnx):
     assert summary()["metrics"]["val_accuracy"] > 0.5
 
 
-def test_the_code_in_the_manual_runs():
-    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/jax.md").read_text(), re.DOTALL)
-    exec(compile("\n".join(code), "jax.md", "exec"), {})
-    assert {summary(folder)["finished"] for folder in Path("runs").iterdir()} == {True}
+@pytest.mark.parametrize("page", pages_with(JAX))
+def test_the_code_in_the_manual_runs(page):
+    assert {one["finished"] for one in run_page(page, JAX)} == {True}

@@ -1,29 +1,22 @@
 """The manual's PyTorch code and the examples run."""
 
 import functools
-import re
 import runpy
 import sys
-from pathlib import Path
 
 import pytest
 import transformers
 
 import budget
+from tests.manual import TORCH, pages_with, run_page
 from tests.processes import ROOT
-from tests.simulation import summary
-
-PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
-FENCE = "```python torch\n"
 
 
-@pytest.mark.parametrize("page", sorted(name for name in PAGES if FENCE in PAGES[name]))
+@pytest.mark.parametrize("page", pages_with(TORCH))
 def test_the_code_on_a_page_leaves_a_finished_run_and_can_be_run_again(page):
-    code = "\n".join(re.findall(f"{FENCE}(.*?)```", PAGES[page], re.DOTALL))
     for _ in range(2):
-        exec(compile(code, page, "exec"), {})
-        (folder,) = Path("runs").iterdir()
-        assert (summary(folder)["finished"], len(summary(folder)["jobs"])) == (True, 1)
+        (summary,) = run_page(page, TORCH)
+        assert (summary["finished"], len(summary["jobs"])) == (True, 1)
 
 
 def run_example(monkeypatch, name, *arguments):

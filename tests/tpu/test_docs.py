@@ -3,47 +3,100 @@
 import dataclasses
 import importlib.util
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
 import budget
 import tpu
+from budget.records import LoopRecord
+from budget.report import command as report
+from budget.report.figures import Figures
+from budget.stops import Stop
+from budget.store.summary import Result
+from tests.manual import BLOCK, JAX, PAGES, TENSORFLOW, TORCH, code, pages_with, run_page
 from tests.processes import ROOT, run
 from tests.simulation import summary
 from tpu.options import FitOptions, SetupOptions
 from tpu.train import TaskOptions
 
-PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 EXAMPLES = ROOT / "examples"
+GROUPS = (FitOptions, SetupOptions, TaskOptions)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if "```python\n" in PAGES[page] and page.name != "jax.md"],
-    ids=lambda page: page.name,
-)
-def test_the_code_on_a_page_runs_and_leaves_a_finished_run(page, clock):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL))
-    exec(compile(code, page.name, "exec"), {})
-    assert {summary(folder)["finished"] for folder in Path("runs").iterdir()} == {True}
+def names_in(*classes):
+    return [field.name for one in classes for field in dataclasses.fields(one)]
 
 
-def test_the_manual_names_each_public_name_and_flag():
-    manual = "".join(PAGES.values())
-    groups = (FitOptions, SetupOptions, TaskOptions)
-    flags = [f"--{field.name}" for group in groups for field in dataclasses.fields(group)]
-    names = [*budget.__all__, *tpu.__all__, *flags]
-    assert [name for name in names if not re.search(rf"[`.]{name}\b", manual)] == []
+def commands(page, program):
+    """The arguments of each call of `program` in the page's shell blocks."""
+    lines = code(page, "sh").replace("\\\n", "").splitlines()
+    calls = [shlex.split(line, comments=True) for line in lines]
+    return [words[1:] for words in calls if words[:1] == [program]]
 
 
-def test_links_lead_somewhere():
-    links = [
-        (page, link) for page, text in PAGES.items() for link in re.findall(r"\]\(([^)#]+)", text)
+@pytest.mark.parametrize("page", pages_with(TENSORFLOW))
+def test_the_code_on_a_page_runs_and_leaves_finished_runs_to_report_on(page, clock):
+    assert {one["finished"] for one in run_page(page, TENSORFLOW)} == {True}
+    for arguments in commands(page, "step-budget-report"):
+        assert report.main(arguments) == 0
+
+
+def test_no_example_has_a_fence_that_no_test_runs():
+    fences = {kind for text in PAGES.values() for kind, _ in BLOCK.findall(text)}
+    assert fences == {TENSORFLOW, JAX, TORCH, "sh", "text"}
+
+
+def test_the_trainers_commands_have_flags_and_values_that_it_takes():
+    calls = [arguments for page in PAGES for arguments in commands(page, "step-budget")]
+    assert calls
+    for arguments in calls:
+        given = dict((word.removeprefix("--") + "=true").split("=")[:2] for word in arguments)
+        assert (ROOT / given.pop("flagfile", "")).exists()
+        for group in GROUPS:
+            group.from_keywords({x: given.pop(x) for x in names_in(group) if x in given})
+        assert given == {}
+
+
+def test_the_make_targets_that_the_manual_names_exist():
+    named = {x for text in PAGES.values() for x in re.findall(r"(?m)(?:`|^)make ([\w-]+)", text)}
+    assert named - set(re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text())) == set()
+
+
+def test_the_reference_has_each_public_name_flag_field_and_reason_to_stop():
+    flags = [f"--{name}" for name in names_in(*GROUPS)]
+    fields = set(names_in(Result, LoopRecord, Figures)) - {"mean_loop_secs"}  # It is no column.
+    names = [*budget.__all__, *tpu.__all__, *flags, *fields, *(stop.reason for stop in Stop)]
+    reference = PAGES["docs/reference.md"]
+    assert [name for name in names if not re.search(rf"[`.](--)?{name}\b", reference)] == []
+
+
+def leads_somewhere(folder, link):
+    name, _, anchor = link.partition("#")
+    if not (anchor and (folder / name).exists()):
+        return (folder / name).exists()
+    titles = re.findall(r"(?m)^#+ (.*)", BLOCK.sub("", (folder / name).read_text()))
+    return anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in titles]
+
+
+def test_links_lead_to_a_file_and_a_heading():
+    broken = [
+        (page, link)
+        for page, text in PAGES.items()
+        for link in re.findall(r"\]\(([^)]+)\)", BLOCK.sub("", text))
+        if "://" not in link
+        and not leads_somewhere((ROOT / page).parent, re.sub("^#", f"{Path(page).name}#", link))
     ]
-    assert [
-        link for page, link in links if "://" not in link and not (page.parent / link).exists()
-    ] == []
+    assert broken == []
+
+
+def test_pages_that_the_source_names_exist():
+    folders = ("budget", "tpu", "examples", "benchmarks", "configs", "tests")
+    kinds = (".py", ".cfg", ".sbatch", ".service", ".yaml")
+    paths = [x for folder in folders for x in (ROOT / folder).rglob("*") if x.suffix in kinds]
+    named = {x for path in paths for x in re.findall(r"docs/[\w/-]+\.md[#\w-]*", path.read_text())}
+    assert [link for link in named if not leads_somewhere(ROOT, link)] == []
 
 
 def test_a_users_own_binary():
