@@ -12,9 +12,14 @@ from budget.frameworks import loaded
 from budget.frameworks.base import Framework
 from budget.log import logger
 from budget.own_loop import export
+from budget.own_loop.rounds import Rounds
 from budget.own_loop.state import Saved, require_names
-from budget.own_loop.tree import Builder, Flat, Leaf, name_of
+from budget.own_loop.tree import Builder, Flat, name_of
 from budget.store.kept import Kept, KeptSteps
+from budget.store.shelf import Shelf
+
+# What builds the entries to load, and their nodes.
+_Way = tuple[Builder, dict[str, Any]]
 
 
 def load(state: dict[str, Any], model_dir: str | os.PathLike[str], step: int | str = "last") -> int:
@@ -37,14 +42,14 @@ def load(state: dict[str, Any], model_dir: str | os.PathLike[str], step: int | s
         raise UsageError("state: expected the entries to load, such as {'model': model}, got {}.")
 
     def take(kept: Kept, folder: str) -> None:
-        with _undone_on_error(state, flat := Flat(dict(state))):
-            read = _from_a_checkpoint if kept.files is None else _from_an_export
-            state.update(read(state, flat, folder))
+        read = _from_a_checkpoint if kept.files is None else _from_an_export
+        with _undone_on_error(state) as rounds:
+            rounds.build(*read(state, Flat(dict(state)), folder))
 
     return KeptSteps(model_dir).load(step, take)
 
 
-def _from_a_checkpoint(state: dict[str, Any], flat: Flat, folder: str) -> dict[str, Any]:
+def _from_a_checkpoint(state: dict[str, Any], flat: Flat, folder: str) -> _Way:
     if not Saved.is_in(folder):
         raise UsageError(
             f"The checkpoint {folder!r} was not made by budget.Run. For a run of tpu.fit, use "
@@ -56,11 +61,10 @@ def _from_a_checkpoint(state: dict[str, Any], flat: Flat, folder: str) -> dict[s
             f"state: the checkpoint {folder!r} has no {name!r}. It has "
             f"{', '.join(map(repr, saved.entries))}.{suggestion(name, saved.entries)}"
         )
-    builder = saved.builder(flat, state)
-    return {name: builder.build(saved.entries[name], x, (name,)) for name, x in state.items()}
+    return saved.builder(flat, state), {name: saved.entries[name] for name in state}
 
 
-def _from_an_export(state: dict[str, Any], flat: Flat, folder: str) -> dict[str, Any]:
+def _from_an_export(state: dict[str, Any], flat: Flat, folder: str) -> _Way:
     """An export has no plain values, and some objects would be only half loaded without them."""
     skipped = flat.of_torch("optimizer") | flat.of_torch("scheduler")
     skipped |= {at: x for at, x in flat.objects.items() if (one := loaded.access(x)) and one.seed}
@@ -80,12 +84,10 @@ def _from_an_export(state: dict[str, Any], flat: Flat, folder: str) -> dict[str,
 
     names = {flat.leaves[name].path[0] for name in raws}
     left = [(name,) for name in state if name not in names] + [x for x in skipped if x[0] in names]
-    builder, nodes = Builder(array, skipped), dict(zip(state, flat.nodes["parts"], strict=True))
-    made = {name: builder.build(nodes[name], state[name], (name,)) for name in names}
     if left:
         listed = ", ".join(map(name_of, left))
         logger.warning("The best step has only the exported arrays. Left as it was: %s.", listed)
-    return made
+    return Builder(array, skipped), {x: node for x, node in _nodes(flat).items() if x in names}
 
 
 def _imported(name: str) -> Framework:
@@ -93,21 +95,22 @@ def _imported(name: str) -> Framework:
     return next((one for one in loaded.frameworks() if one.name == name), loaded.NUMPY)
 
 
+def _nodes(flat: Flat) -> dict[str, Any]:
+    return dict(zip(flat.nodes["keys"]["parts"], flat.nodes["parts"], strict=True))
+
+
 @contextlib.contextmanager
-def _undone_on_error(state: dict[str, Any], flat: Flat) -> Iterator[None]:
+def _undone_on_error(state: dict[str, Any]) -> Iterator[Rounds]:
     """A `load_state_dict` may refuse after it has taken some of the values."""
-    before = {name: _kept(leaf) for name, leaf in flat.leaves.items()}
+    flat = Flat(dict(state))
+    size, nodes, shelf = flat.size, _nodes(flat), Shelf(flat.size)
+    before = {name: x.framework.shelved(x.array, shelf) for name, x in flat.leaves.items()}
+    builder = Builder(lambda node, like: before[node["name"]](like), {}, flat.ids, before)
+    del flat
+    rounds = Rounds(state, size)
     try:
-        yield
+        yield rounds
     except BaseException:
-        builder = Builder(lambda node, _: before[node["name"]], {}, flat.ids, before)
-        for (name, entry), node in zip(state.items(), flat.nodes["parts"], strict=True):
-            builder.build(node, entry, (name,), strict=False)
+        # Until the first round is over, the dictionary has its own entries still.
+        Rounds(state if rounds.has_begun else dict(state), size).build(builder, nodes, strict=False)
         raise
-
-
-def _kept(leaf: Leaf) -> Any:
-    """A copy on the host. JAX's arrays never change."""
-    if leaf.framework.name == "torch":
-        return leaf.array.detach().to("cpu", copy=True)
-    return leaf.array if leaf.framework.name == "jax" else leaf.array.copy()

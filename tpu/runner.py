@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -33,7 +34,6 @@ class TaskRunner(Runner):
     """Joins a feed, the validation sets and each stage's program.
 
     Attributes:
-        model: The model, for hooks and stages to reach through `engine.runner`.
         logs: What the steps last reported, for callbacks.
         callback_caveats: Those that come of the callbacks.
     """
@@ -47,7 +47,7 @@ class TaskRunner(Runner):
     )
 
     def __init__(self, task: Task, backend: Backend, options: FitOptions, clock: Clock) -> None:
-        self.model, self.backend = task.model, backend
+        self._model, self.backend = weakref.ref(task.model), backend
         self._trainee, self._cluster = backend.trainee, backend.cluster
         self._options, self._clock = options, clock
         self._why_not_go_back = backend.inputs.get_ready_to_go_back() if options.rewinder else None
@@ -71,6 +71,11 @@ class TaskRunner(Runner):
         self._is_compiled = self._has_trained = self._is_stopped = False
         self._call: tuple[int, bool] | None = None  # Where it began, and whether it trains.
         self._hang: dict[threading.Thread, int] = {}  # The thread that stands in, and the place.
+
+    @property
+    def model(self) -> Any:
+        """For hooks and stages. A job that is over may linger, and must not hold it."""
+        return self._model()
 
     @functools.cached_property
     def program(self) -> Program:

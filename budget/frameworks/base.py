@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from budget.frameworks.cluster import Cluster
+from budget.store.shelf import Shelf
 
 
 class Access(NamedTuple):
@@ -34,14 +35,24 @@ class Framework:
         dtype = array.dtype.str if array.dtype.kind in "SU" else array.dtype.name
         return {"dtype": dtype, "shape": list(array.shape), "scalar": isinstance(array, np.generic)}
 
-    def raw(self, array: Any) -> np.ndarray:
-        """Its bytes, on the host. All workers must ask for one that `is_shared`."""
-        return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    def raw(self, array: Any, *, copies: bool = False) -> np.ndarray:
+        """Its bytes, on the host. All workers must ask for one that `is_shared`.
+
+        Args:
+            copies: Whether they must stay as they are, whatever becomes of the array.
+        """
+        dense = np.array(array, order="C") if copies else np.ascontiguousarray(array)
+        return dense.reshape(-1).view(np.uint8)
 
     def from_raw(self, raw: np.ndarray, about: Mapping[str, Any], like: Any) -> Any:
         """The array again, in the place of `like`, which may be None."""
         array = raw.view(getattr(ml_dtypes, about["dtype"], about["dtype"])).reshape(about["shape"])
         return array[()] if about.get("scalar") else array
+
+    def shelved(self, array: Any, shelf: Shelf) -> Callable[[Any], Any]:
+        """What gives it back as it is now, in another's place. It holds nothing on a device."""
+        read, about = shelf.put(self.raw(array)), self.describe(array)
+        return lambda like: self.from_raw(read(), about, like)
 
     def refilled(self, array: Any, values: Any) -> Any:
         """The same array with those values, if it can take them, and else those."""

@@ -11,8 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from budget.frameworks import jax_host
 from budget.frameworks.base import Access, Framework
 from budget.frameworks.cluster import Cluster
+from budget.store.shelf import Shelf
 
 # What `train()` and `eval()` set on an NNX module.
 _MODES = ("deterministic", "use_running_average")
@@ -32,11 +34,8 @@ class _Jax(Framework):
         is_weak = getattr(data, "weak_type", False) and not data.ndim
         return {**about, "dtype": data.dtype.name, "shape": list(data.shape), "weak": is_weak}
 
-    def raw(self, array: Any) -> np.ndarray:
-        data = _data(array)
-        if not (data.is_fully_addressable or data.is_fully_replicated):
-            data = _all_gather(data, tiled=True)
-        return super().raw(np.asarray(data))
+    def raw(self, array: Any, *, copies: bool = False) -> np.ndarray:
+        return super().raw(jax_host.on_the_host(_data(array), copies=copies))
 
     def from_raw(self, raw: np.ndarray, about: Mapping[str, Any], like: Any) -> Any:
         value = super().from_raw(raw, about, None)
@@ -47,9 +46,15 @@ class _Jax(Framework):
             array = jnp.asarray(value.item() if about["weak"] else value)
         return jax.random.wrap_key_data(array, impl=about["key"]) if "key" in about else array
 
+    def shelved(self, array: Any, shelf: Shelf) -> Callable[[Any], Any]:
+        if _is_key(array) or not array.ndim:  # They are small, and would lose their kind.
+            return lambda like: array
+        take_down = jax_host.shelved(array, shelf)
+        return lambda like: take_down()
+
     def sample(self, array: Any, count: int) -> np.ndarray:
         """On the host, since an operation on the device would compile."""
-        own = np.asarray(_data(array).addressable_data(0))
+        own = jax_host.on_the_host(_data(array).addressable_data(0))
         return Framework().sample(own, count)
 
     def is_shared(self, array: Any) -> bool:
@@ -57,7 +62,7 @@ class _Jax(Framework):
 
     def is_finite(self, array: Any) -> bool:
         shards = (one.data for one in _data(array).addressable_shards if not one.replica_id)
-        return all(np.isfinite(np.asarray(shard)).all() for shard in shards)
+        return all(np.isfinite(jax_host.on_the_host(shard)).all() for shard in shards)
 
     def keeper(self, example: Any) -> Callable[[Any], Any]:
         return lambda value: value.mean() if value.ndim else value
@@ -112,10 +117,10 @@ class _Jax(Framework):
         return f"JAX {jax.__version__}"
 
 
-def _all_gather(array: Any, *, tiled: bool = False) -> np.ndarray:
+def _all_gather(array: Any) -> np.ndarray:
     from jax.experimental import multihost_utils
 
-    return multihost_utils.process_allgather(array, tiled)
+    return multihost_utils.process_allgather(array)
 
 
 def _nnx_of(value: object) -> Any:

@@ -15,9 +15,12 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from budget.frameworks.base import Access, Framework
 from budget.frameworks.cluster import Cluster
+from budget.store.shelf import Shelf
 
 # After a forward pass with no gradients, DDP would leave the next one's buffers as they are.
 _SYNCS = "require_forward_param_sync"
+# A buffer up to this size is copied on its device, which needs no wait.
+_SMALL_BYTES = 1 << 16
 
 
 class _Torch(Framework):
@@ -34,9 +37,9 @@ class _Torch(Framework):
         about = {"dtype": str(array.dtype).removeprefix("torch."), "shape": list(array.shape)}
         return about | ({"placements": str(array.placements)} if self.is_shared(array) else {})
 
-    def raw(self, array: Any) -> np.ndarray:
+    def raw(self, array: Any, *, copies: bool = False) -> np.ndarray:
         whole = array.full_tensor() if self.is_shared(array) else array
-        flat = whole.detach().resolve_conj().cpu().reshape(-1)
+        flat = whole.detach().resolve_conj().to("cpu", copy=copies).reshape(-1)
         dense = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
         return dense.view(torch.uint8).numpy()
 
@@ -45,6 +48,12 @@ class _Torch(Framework):
         self.raw(tensor)[:] = raw
         tensor = tensor if like is None else tensor.to(like.device)
         return tensor.requires_grad_(like is not None and like.requires_grad)
+
+    def shelved(self, array: Any, shelf: Shelf) -> Callable[[Any], Any]:
+        if not self.is_shared(array):
+            return super().shelved(array, shelf)
+        own = array.detach().to("cpu", copy=True)  # This worker's part, with no word to the others.
+        return lambda like: own
 
     def refilled(self, array: Any, values: Any) -> Any:
         if (array.shape, array.dtype) != (values.shape, values.dtype) or 0 in array.stride():
@@ -114,7 +123,7 @@ class _Torch(Framework):
         modes = [(module, module.training) for module in modules]
         syncs = [(one, vars(one)[_SYNCS]) for one in modules if _SYNCS in vars(one)]
         buffers = [
-            (module, name, buffer, buffer.clone())
+            (module, name, buffer, self._copy_of(buffer))
             for module in modules
             for name, buffer in module.named_buffers(recurse=False)
         ]
@@ -129,8 +138,13 @@ class _Torch(Framework):
                 setattr(module, _SYNCS, value)
             for module, name, buffer, values in buffers:
                 setattr(module, name, buffer)
-                if not torch.equal(buffer, values):
+                if not torch.equal(buffer, values := values.to(buffer.device)):
                     buffer.detach().copy_(values)
+
+    def _copy_of(self, buffer: Any) -> Any:
+        """Buffers may be most of a model, as its quantized weights or a bank of examples."""
+        stays = self.is_shared(buffer) or buffer.numel() * buffer.element_size() <= _SMALL_BYTES
+        return buffer.clone() if stays else buffer.to("cpu", copy=True)
 
     def cluster(self) -> Cluster | None:
         if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -36,18 +36,27 @@ def write(folder: str, tensors: Mapping[str, Any], cluster: Cluster) -> None:
     dcp.save(dict(tensors), checkpoint_id=os.path.join(shared, _FOLDER))
 
 
-def read(folder: str, stored: Mapping[str, Any], sharded: Iterable[Any]) -> dict[str, Any]:
-    """Each is laid out as one of `sharded`: a new optimizer has no state to show its own way."""
-    layouts = {(tuple(one.shape), str(one.placements)): one for one in sharded}
+def read(
+    folder: str, stored: Mapping[str, Any], sharded: Mapping[str, Any], refillable: Container[str]
+) -> dict[str, Any]:
+    """Each is laid out as one of `sharded`: a new optimizer has no state to show its own way.
+
+    Args:
+        refillable: The names of those that may take the stored values in place.
+    """
+    layouts = {(tuple(one.shape), str(one.placements)): one for one in sharded.values()}
     layouts |= {(shape, ""): one for (shape, _), one in layouts.items()}
     tensors = {}
     for name, about in stored.items():
         shape, dtype = tuple(about["shape"]), getattr(torch, about["dtype"])
         like = layouts.get((shape, about["placements"]), layouts.get((shape, "")))
-        is_whole = like is None
-        tensors[name] = (
-            torch.empty(shape, dtype=dtype) if is_whole else torch.empty_like(like, dtype=dtype)
-        )
+        own = sharded.get(name) if name in refillable else None
+        if own is not None and (own.shape, own.dtype) == (shape, dtype):
+            tensors[name] = own.detach()
+        elif like is None:
+            tensors[name] = torch.empty(shape, dtype=dtype)
+        else:
+            tensors[name] = torch.empty_like(like, dtype=dtype)
     reader = dcp.FileSystemReader(path := os.path.join(folder, _FOLDER))
     with open(os.path.join(path, ".metadata"), "rb") as file:
         index = _Unpickler(file).load()

@@ -14,6 +14,7 @@ from budget.errors import DamagedCheckpointError, UsageError
 from budget.frameworks import loaded
 from budget.own_loop import tensor_file
 from budget.own_loop.tree import Flat, Leaf, Path, give_parts, is_under, name_of
+from budget.store.arrays import write_npz
 
 _ARRAYS = "state.npz"
 
@@ -26,7 +27,7 @@ def write(flat: Flat, folder: str, *, is_chief: bool) -> None:
             continue
         with open(os.path.join(folder, name), "wb") as file:
             if name == _ARRAYS:
-                np.savez(file, **{key: _for_numpy(leaf) for key, leaf in leaves.items()})
+                write_npz(file, ((key, _for_numpy(leaf)) for key, leaf in leaves.items()))
             else:
                 tensors = {key: leaf.tensor for key, leaf in leaves.items()}
                 tensor_file.write(file, tensors, {"format": "pt"})

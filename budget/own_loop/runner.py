@@ -266,13 +266,13 @@ class OwnRunner(DrivenRunner):
 
     def background_save(self) -> Write | None:
         flat = self.state.flat()
-        can_copy = not flat.shards and (not self.is_chief or headroom.has_room_for(flat.size))
+        size = flat.size + sum(one.nbytes for one in self._dense_gradients().values())
+        can_copy = not flat.shards and (not self.is_chief or headroom.has_room_for(size))
         return self._writer(copies=True) if self.agree([can_copy])[0] else None
 
     def _writer(self, *, copies: bool) -> Write:
         self._timed_cost = _cost(self.state.flat())
-        gradients = {at: x for at, x in self.optimizers.gradients().items() if not x.is_sparse}
-        write_state = self.state.writer(gradients, self.cluster, copies=copies)
+        write_state = self.state.writer(self._dense_gradients(), self.cluster, copies=copies)
         bookmarks = self.cluster.gather(self._packed_bookmark())
 
         def write(folder: str) -> None:
@@ -282,6 +282,9 @@ class OwnRunner(DrivenRunner):
                     (Location.at(folder) / _BOOKMARK.format(index)).write_privately(content)
 
         return write
+
+    def _dense_gradients(self) -> dict[Any, Any]:
+        return {at: x for at, x in self.optimizers.gradients().items() if not x.is_sparse}
 
     def _packed_bookmark(self) -> bytes:
         batches, file = self.batches, io.BytesIO()
@@ -381,7 +384,7 @@ class OwnRunner(DrivenRunner):
         objects = self.state.flat().objects.values()
         if any(hasattr(one, "unscale_") and one.is_enabled() for one in objects):
             return self.state.is_finite()
-        waiting = [one for one in self.optimizers.gradients().values() if not one.is_sparse]
+        waiting = self._dense_gradients().values()
         return self.state.is_finite() and all(map(loaded.named("torch").is_finite, waiting))
 
     def checksum(self) -> object:

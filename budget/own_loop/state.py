@@ -14,6 +14,7 @@ from budget.frameworks.base import Framework
 from budget.frameworks.cluster import Cluster
 from budget.own_loop import tensor_file, tree
 from budget.own_loop.rates import Rates
+from budget.own_loop.rounds import Rounds
 from budget.own_loop.stale import StaleCheck
 from budget.own_loop.tensor_file import Reader
 from budget.own_loop.tree import Flat, Leaf
@@ -70,15 +71,15 @@ class State:
         shards = flat.shards
         whole = {name: one for name, one in flat.leaves.items() if name not in shards}
         of_others = self._differences(whole, notes, cluster)
-        tensors = {name: one.tensor for name, one in whole.items()}
         if copies and cluster.index:
             tree.give_parts(whole.values())
-        elif copies:
-            tensors = {name: _copied(one) for name, one in tensors.items()}
+        is_copied = copies and not cluster.index
+        tensors = {name: one.copy() if is_copied else one.tensor for name, one in whole.items()}
+        to_give = list(whole.values()) if cluster.index else []
 
         def write(folder: str) -> None:
             if cluster.index:
-                tree.give_parts(whole.values())
+                tree.give_parts(to_give)
             else:
                 with open(os.path.join(folder, _STATE), "wb") as file:
                     tensor_file.write(file, tensors, notes)
@@ -111,13 +112,12 @@ class State:
         tree.require_keys((), saved.entries, late | self.entries)
         builder, rates = saved.builder(flat, [*saved.entries, _GRADIENTS]), saved.note("rates")
         builder.instead = self.rates.changed(rates, flat)
-        builder.reshaped = flat.leaves if goes_back else builder.reshaped
+        builder.reshaped = set(flat.leaves) if goes_back else builder.reshaped
         self.stale.note_the_new(flat)
-        for name, node in saved.entries.items():
-            self.entries[name] = builder.build(
-                node, self.entries.get(name), (name,), strict=not goes_back
-            )
-        self.rates.follow_the_peak(rates, flat)
+        rounds = Rounds(self.entries, flat.size)
+        del flat
+        rounds.build(builder, saved.entries, strict=not goes_back)
+        self.rates.follow_the_peak(rates, self.flat())
         self._note_the_start(flat := self.flat())
         self.stale.note_the_restored(flat)
         return tree.Builder(builder.array).build(saved.gradients, strict=False)
@@ -177,10 +177,11 @@ class Saved:
         return json.loads(self._own.notes[name])
 
     def builder(self, flat: Flat, names: Iterable[str]) -> tree.Builder:
-        """For the entries of these names, after the pattern of `flat`."""
+        """For the entries of these names, after the pattern of `flat`, which it does not hold."""
         shards = _read_shards(self._folder, {"parts": [self._nodes[x] for x in names]}, flat)
         modules = list(flat.of_torch("module"))
-        in_modules = {name for name, x in flat.leaves.items() if tree.is_under(x.path, modules)}
+        paths = {name: leaf.path for name, leaf in flat.leaves.items()}
+        in_modules = {name for name, path in paths.items() if tree.is_under(path, modules)}
 
         def array(node: Mapping[str, Any], like: Any) -> Any:
             # A module copies for itself, and the device need not hold its weights twice.
@@ -189,7 +190,7 @@ class Saved:
             if name in shards:
                 return shards[name]
             if like is not None and framework.name == "torch" and framework.is_shared(like):
-                raise tree.misfit(flat.leaves[name].path, "not sharded", like)
+                raise tree.misfit(paths[name], "not sharded", like)
             file = self._own if name in self._own.spans else self._of_all
             return framework.from_raw(file.raw(name), node, like)
 
@@ -208,11 +209,6 @@ def _is_finite(leaf: Leaf) -> bool:
     return leaf.framework.is_finite(leaf.array)
 
 
-def _copied(tensor: tensor_file.Tensor) -> tensor_file.Tensor:
-    raw = tensor.raw().copy()
-    return tensor._replace(raw=lambda: raw)
-
-
 def _read_shards(folder: str, nodes: Any, flat: Flat) -> dict[str, Any]:
     def sharded(node: Any) -> list[Any]:
         if not isinstance(node, dict):
@@ -224,4 +220,5 @@ def _read_shards(folder: str, nodes: Any, flat: Flat) -> dict[str, Any]:
         return {}
     from budget.frameworks import torch_shards
 
-    return torch_shards.read(folder, stored, flat.shards.values())
+    # What has no id is an object's, which is restored in place.
+    return torch_shards.read(folder, stored, flat.shards, flat.leaves.keys() - flat.ids.keys())

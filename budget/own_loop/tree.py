@@ -46,6 +46,11 @@ class Leaf:
         raw = functools.partial(self.framework.raw, self.array)
         return Tensor(self.about["dtype"], self.about["shape"], int(self.array.nbytes), raw)
 
+    def copy(self) -> Tensor:
+        """On the host. It holds nothing of the array."""
+        raw = self.framework.raw(self.array, copies=True)
+        return self.tensor._replace(raw=lambda: raw)
+
     @property
     def is_shared(self) -> bool:
         return self.framework.is_shared(self.array)
@@ -299,7 +304,7 @@ def copied(state: Any) -> Any:
     flat = Flat(state)
     if flat.objects:
         raise UsageError("An object is restored in place, and so cannot be copied.")
-    return unpacked(flat.nodes, lambda name: flat.leaves[name].tensor.raw().copy())
+    return unpacked(flat.nodes, lambda name: flat.leaves[name].copy().raw())
 
 
 def checksum(batch: Any, total: int = 0, depth: int = 6) -> int:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
+import zipfile
+from collections.abc import Iterable, Mapping
 from typing import IO, Any
 
 import numpy as np
@@ -42,7 +43,15 @@ class Encoded:
         raw = {
             name: self.arrays[name].view(f"V{self.arrays[name].itemsize}") for name in self.dtypes
         }
-        np.savez(file, **{**self.arrays, **raw})  # type: ignore[arg-type]
+        write_npz(file, {**self.arrays, **raw}.items())
+
+
+def write_npz(file: IO[bytes] | str, arrays: Iterable[tuple[str, Any]]) -> None:
+    """As `np.savez` does, but with one array in hand at a time."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays:
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
 
 
 def encode(state: Mapping[str, Any]) -> Encoded:

@@ -8,7 +8,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 import budget
 import tpu
-from tests.on_jax.helpers import X, Y, assert_close, fit, make_model, make_plain
+from tests.on_jax.helpers import X, Y, assert_close, batches, fit, make_model, make_plain
 from tpu.backends.jax.backend import JaxBackend
 from tpu.backends.jax.call import Call, looked_up
 from tpu.backends.jax.devices import Devices
@@ -69,6 +69,72 @@ def test_shardings_of_ones_own_are_kept():
     assert_close(model, alone)
 
 
+def flax_model(nnx, seen):
+    import optax
+
+    init = nnx.with_partitioning(nnx.initializers.lecun_normal(), (None, "model"))
+    net = nnx.Linear(6, 4, kernel_init=init, rngs=nnx.Rngs(0))
+
+    def loss_of(net, batch):
+        return jax.numpy.mean((net(batch[0]) - batch[1][:, None]) ** 2)
+
+    def step(state, batch):
+        seen.append(jax.typeof(batch[0]).sharding.spec[0])
+        loss, slopes = nnx.value_and_grad(loss_of)(state[0], batch)
+        state[1].update(state[0], slopes)
+        return state, {"loss": loss}
+
+    state = net, nnx.Optimizer(net, optax.adam(0.01), wrt=nnx.Param)
+    return tpu.JaxModel(state, step, lambda state, batch: {"loss": loss_of(state[0], batch)})
+
+
+def explicit_model(seen, *, needs_all_rows=False):
+    """It names shardings, and gives its weights back with another than they had."""
+
+    def step(state, batch):
+        seen.append(jax.typeof(x := batch[0]).sharding.spec[0])
+        x = jax.numpy.concatenate([x[:1], x]) if needs_all_rows else x
+        square = jax.numpy.dot(x.T, x, out_sharding=jax.P("data"))
+        new = state["w"] - 0.01 * jax.numpy.dot(square, state["w"], out_sharding=jax.P())
+        new = jax.sharding.reshard(new, jax.P("model"))
+        return {"w": new, "key": jax.random.split(state["key"])[0]}, {"loss": new.sum()}
+
+    weights = jax.numpy.ones((6, 4), out_sharding=jax.P(None, "model"))
+    state = {"w": weights, "key": jax.random.key(0)}
+    return tpu.JaxModel(state, step, lambda state, batch: {"loss": state["w"].sum()})
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "form", "rows"),
+    [
+        ("flax", (2, 2), "fused", "data"),
+        ("flax", (1, 1), "xla", "data"),
+        ("plain", (2, 2), "fused", "data"),
+        ("needs all rows", (2, 2), "xla", None),
+    ],
+)
+def test_inside_set_mesh_a_step_trains_and_resumes_as_under_jit(request, kind, shape, form, rows):
+    def make():
+        if kind == "flax":
+            return flax_model(request.getfixturevalue("nnx"), seen)
+        return explicit_model(seen, needs_all_rows=kind != "plain")
+
+    def floats(state):
+        return [np.asarray(x) for x in jax.tree.leaves(state) if x.dtype == "float32"]
+
+    seen = []
+    with jax.set_mesh(jax.make_mesh(shape, ("data", "model"))):
+        state, step = make().state, jax.jit(make().train_step)
+        for batch in batches()[:6]:
+            state, _ = step(state, batch)
+        for steps in (3, 6):
+            options = {"max_steps": steps, "shuffle": False, "loop_form": form}
+            result = fit(model := make(), validation=(X[:8], Y[:8]), **options)
+    assert result.exact and seen[-1] == rows
+    for ours, theirs in zip(floats(model.state), floats(state), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -100,7 +166,7 @@ def test_both_tasks_lower_for_a_tpu(make_task, chips):
         jax.ShapeDtypeStruct(one.shape, one.dtype, sharding=devices.replicated)
         for one in trainee.read()
     ]
-    traced = Traces(trainee.train_step, entries, False, source.arrays).of(leaves, batch)
+    traced = Traces(trainee.train_step, entries, False, devices, source.arrays).of(leaves, batch)
     length = block_length(batch)
     program = Call(
         traced, leaves, batch, source.arrays, length, devices, donates=True, platform="tpu"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,9 @@ from tpu.data.order import Order
 
 # Arrays up to this size, all together, are copied to the device. Larger ones are read in place.
 MAX_DEVICE_BYTES = 512 << 20
+# On a CPU, both frameworks use memory in place if it begins at a multiple of this.
+_ALIGNMENT = 64
+_CHUNK_BYTES = 4 << 20
 
 
 class Arrays:
@@ -68,6 +71,24 @@ class Arrays:
 
     def take(self, rows: np.ndarray | slice) -> Any:
         return self.rules.map(lambda array: self.rules.cast(np.asarray(array[rows])), self._nest)
+
+    def whole(self, type_for: Callable[[np.ndarray], np.dtype]) -> Any:
+        """One copy of all the examples, in the types that a back end wants for some of them."""
+
+        def copy(array: np.ndarray) -> np.ndarray:
+            def take(first: int, count: int) -> np.ndarray:
+                return self.rules.cast(np.asarray(array[first : first + count]))
+
+            dtype = type_for(take(0, 1))
+            size = math.prod(array.shape) * dtype.itemsize
+            memory = np.empty(size + _ALIGNMENT, np.uint8)
+            made = np.ndarray(array.shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+            count = max(1, _CHUNK_BYTES * len(array) // max(1, size))
+            for first in range(0, len(array), count):
+                made[first : first + count] = take(first, count)
+            return made
+
+        return self.rules.map(copy, self._nest)
 
     def rows(self, order: Order, epoch: int, first: int) -> np.ndarray:
         """An epoch's examples in order, from its batch `first` on."""

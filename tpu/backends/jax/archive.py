@@ -11,7 +11,7 @@ import dataclasses
 import errno
 import os
 import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,11 +37,11 @@ def index(**places: Collection[Entry]) -> dict[str, Any]:
     return {"arrays": {at: list(map(dataclasses.astuple, found)) for at, found in places.items()}}
 
 
-def write(folder: str, leaves: Mapping[Entry, Any]) -> None:
+def write(folder: str, values: Iterable[tuple[Entry, np.ndarray]]) -> None:
     with zipfile.ZipFile(Path(folder, ARRAYS), "w") as archive:
-        for entry, leaf in leaves.items():
+        for entry, value in values:
             with archive.open(_slot(entry), "w", force_zip64=True) as member:
-                member.write(raw(leaf))
+                member.write(raw(value))
 
 
 def read(folder: str, notes: Mapping[str, Any], is_a_part: bool) -> Values:

@@ -104,7 +104,7 @@ class Call:
             return jax.ShapeDtypeStruct((*first, *array.shape), array.dtype, sharding=sharding)
 
         def block(array: Any) -> Any:
-            return spec(array, devices.sharding_by_rows(array.shape, leading=1), length)
+            return spec(array, devices.sharding_of_a_block(array.shape), length)
 
         carry, fixed = self._split([spec(leaf, leaf.sharding) for leaf in leaves])
         shared = jax.tree.map(spec, (self.empty, arrays, np.int32(0)))

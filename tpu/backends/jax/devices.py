@@ -18,6 +18,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from budget.errors import UsageError
+from budget.frameworks.jax_host import on_the_host
 from budget.log import flush_streams
 from tpu.backends import workers
 
@@ -45,18 +46,22 @@ class Devices:
 
     @classmethod
     def of_the_user(cls, leaves: Iterable[Any]) -> Devices | None:
-        """Those of a `keras.distribution`, or of the arrays' own shardings, if there are any."""
+        """Those of a `keras.distribution`, or of the arrays' own shardings, or of `jax.set_mesh`.
+
+        Inside that, a step may count on the types of the mesh's axes, so they stay as they are.
+        """
         if (keras := sys.modules.get("keras")) and (
             distribution := keras.distribution.distribution()
         ):
             return cls(distribution.device_mesh.backend_mesh, distribution.batch_dim_name)
         shardings = [getattr(leaf, "sharding", None) for leaf in leaves]
         named = [one for one in shardings if isinstance(one, NamedSharding) and one.mesh.size > 1]
-        if not named:
-            return None
-        mesh, taken = named[0].mesh, set(jax.tree.leaves([tuple(one.spec) for one in named]))
-        automatic = _automatic(mesh.devices, mesh.axis_names)
-        return cls(automatic, min(mesh.axis_names, key=taken.__contains__))
+        if (mesh := jax.sharding.get_mesh()).empty:
+            if not named:
+                return None
+            mesh = _automatic(named[0].mesh.devices, named[0].mesh.axis_names)
+        taken = set(jax.tree.leaves([tuple(one.spec) for one in named]))
+        return cls(mesh, min(mesh.axis_names, key=taken.__contains__))
 
     @property
     def count(self) -> int:
@@ -113,22 +118,38 @@ class Devices:
             return self.replicated
         return NamedSharding(self.mesh, PartitionSpec(*[None] * leading, self.axis))
 
+    @property
+    def is_explicit(self) -> bool:
+        """Whether it is a part of a batch's type that it is split, and so matters to a trace."""
+        return bool(self.mesh) and self.axis in self.mesh.explicit_axes
+
+    def sharding_of_a_block(self, shape: Sequence[int]) -> jax.sharding.Sharding:
+        """For batches of this shape. On explicit axes, it is for the step's call to split them."""
+        return self.replicated if self.is_explicit else self.sharding_by_rows(shape, leading=1)
+
     def put_block(self, block: np.ndarray) -> Any:
         """A call takes NumPy arrays by itself, and faster, where there is one device."""
         if not self.mesh:
             return block
-        sharding = self.sharding_by_rows(block.shape[1:], leading=1)
+        sharding = self.sharding_of_a_block(block.shape[1:])
         return jax.make_array_from_callback(block.shape, sharding, block.__getitem__)
 
     def copy(self, leaf: Any, sharding: jax.sharding.Sharding) -> jax.Array:
-        """A copy that may be donated. It has a strong type, as it would after a restore."""
+        """A copy that may be donated. It has a strong type, as it would after a restore.
+
+        It waits, since the leaf's memory is not free for the next copy until this one is done.
+        """
         is_array = isinstance(leaf, jax.Array)
         if not is_array or leaf.weak_type or (self.many_workers and leaf.is_fully_addressable):
-            leaf = np.array(leaf)  # Our own, since a CPU may use it in place.
+            leaf, is_array = on_the_host(leaf), False
+        placed = self.put(leaf, sharding)
         # JAX keeps to `may_alias=False` only for an array that has the sharding already.
-        return jax.device_put(self._placed(leaf, sharding), sharding, may_alias=False)
+        if is_array or _is_lent(leaf, placed):
+            placed = jax.device_put(placed, sharding, may_alias=False)
+        return placed.block_until_ready()
 
-    def _placed(self, leaf: Any, sharding: jax.sharding.Sharding) -> jax.Array:
+    def put(self, leaf: Any, sharding: jax.sharding.Sharding) -> jax.Array:
+        """It may share the leaf's memory. A CPU does that with NumPy's too, if it is aligned."""
         if not self.many_workers or isinstance(leaf, jax.Array):
             return jax.device_put(leaf, sharding)
         # `device_put` would compare too, but by gathering a copy from every process.
@@ -148,16 +169,11 @@ class Devices:
         return np.ascontiguousarray(bits).view(np.float64).min(axis=0).tolist()
 
 
+def _is_lent(memory: np.ndarray, array: jax.Array) -> bool:
+    shards = (one.data for one in array.addressable_shards if one.device.platform == "cpu")
+    return any(np.may_share_memory(memory, on_the_host(shard)) for shard in shards)
+
+
 def _automatic(devices: np.ndarray, names: Sequence[str]) -> Mesh:
     """With automatic axes, which `jax.make_mesh` does not give: XLA places all that is left."""
     return Mesh(devices, names, (AxisType.Auto,) * len(names))
-
-
-def is_spread(leaf: jax.Array) -> bool:
-    """Whether no one process holds all of it."""
-    return not (leaf.is_fully_addressable or leaf.is_fully_replicated)
-
-
-def on_the_host(leaf: jax.Array) -> np.ndarray:
-    """All processes must ask for a leaf that is spread."""
-    return multihost_utils.process_allgather(leaf, True) if is_spread(leaf) else np.asarray(leaf)

@@ -24,7 +24,7 @@ from tpu.backends.jax.input import (
     length_of,
     shape_of,
 )
-from tpu.backends.jax.tracing import Step, Traced
+from tpu.backends.jax.tracing import Step, Traced, type_of
 from tpu.backends.protocols import Ran
 from tpu.metrics import settled
 from tpu.state.matching import Entry
@@ -104,14 +104,23 @@ class Traces:
     step: Step
     entries: Sequence[Entry]
     is_eager: bool
+    devices: Devices
     arrays: Any = None
     done: dict[Hashable, Traced] = dataclasses.field(default_factory=dict)
 
     def of(self, leaves: list[Any], batch: Any) -> Traced:
         if (shape := shape_of(batch)) not in self.done:
             spec = jax.eval_shape(looked_up, batch, self.arrays)
-            self.done[shape] = Traced.of(self.step, self.entries, leaves, spec)
+            self.done[shape] = self._traced(leaves, spec)
         return self.done[shape]
+
+    def _traced(self, leaves: list[Any], batch: Any) -> Traced:
+        """On explicit axes, a step that cannot take its rows split gets all of them everywhere."""
+        if (devices := self.devices).is_explicit:
+            split = jax.tree.map(lambda x: type_of(x, devices.sharding_by_rows(x.shape)), batch)
+            with contextlib.suppress(Exception):  # Any other fault will show again.
+                return Traced.of(self.step, self.entries, leaves, split)
+        return Traced.of(self.step, self.entries, leaves, batch)
 
     def metrics(self, tally: Tally | None) -> dict[str, Any]:
         """In the step's own order."""

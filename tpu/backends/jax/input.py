@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import collections
+import functools
 import itertools
 import threading
 from collections.abc import Hashable, Iterator
@@ -49,11 +50,16 @@ def for_the_device(name: str, batch: Any) -> Any:
     """A copy, in the types that JAX computes in. The input may fill its buffer again."""
 
     def converted(leaf: Any) -> np.ndarray:
-        if holds_text(array := np.asarray(leaf)):
-            raise UsageError(f"{name}: JAX takes only numbers, got text. Turn it into tokens.")
-        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), order="C")
+        array = np.asarray(leaf)
+        return array.astype(_type_for(name, array), order="C")
 
     return jax.tree.map(converted, batch)
+
+
+def _type_for(name: str, array: np.ndarray) -> np.dtype:
+    if holds_text(array):
+        raise UsageError(f"{name}: JAX takes only numbers, got text. Turn it into tokens.")
+    return jax.dtypes.canonicalize_dtype(array.dtype)
 
 
 def prepared(name: str, rules: Rules, batch: Any) -> Any:
@@ -230,8 +236,8 @@ class FromPython(Stream):
         self._devices, self._stop = devices, stop
         self.arrays: Any = None
         if isinstance(reader, Arrays) and reader.fit_a_device and not reader.rules.preprocess:
-            held = for_the_device("train", reader.take(slice(None)))
-            self.arrays = jax.tree.map(lambda one: devices.copy(one, devices.replicated), held)
+            held = reader.whole(functools.partial(_type_for, "train"))
+            self.arrays = jax.tree.map(lambda one: devices.put(one, devices.replicated), held)
             self.can_go_back = True
 
     @property

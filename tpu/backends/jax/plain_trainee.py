@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import inspect
 import numbers
@@ -18,7 +19,9 @@ import numpy as np
 
 from budget import Stage
 from budget.errors import DamagedCheckpointError, UsageError, shown
+from budget.frameworks.jax_host import on_the_host
 from budget.pace import WHILE_COMPILING, Pace, factor_on, share_on
+from budget.store.arrays import write_npz
 from tpu.backends import choice
 from tpu.backends.jax.plain_batches import PlainRules, unboxed
 from tpu.jax_model import JaxModel
@@ -134,14 +137,18 @@ class PlainTrainee:
         return [*entries, steps, Entry("idle", 1, "pace.line", (4,), "float32")]
 
     def read(self) -> Iterator[Any]:
-        return iter([*self._leaves_of(self._model.state, "model.state"), self._steps, self._line])
+        own = self._leaves_of(self._model.state, "model.state")
+        left = collections.deque([*own, self._steps, self._line])
+        return (left.popleft() for _ in range(len(left)))
 
     def write(self, leaves: Iterable[tuple[int, Any]]) -> None:
-        new = list(self.read())
-        for index, leaf in leaves:
-            new[index] = leaf
-        *own, self._steps, self._line = new
-        self._model.state = self._state_of(own)
+        new, self._model.state = list(self.read()), None
+        try:
+            for index, leaf in leaves:
+                new[index] = leaf
+        finally:
+            *own, self._steps, self._line = new
+            self._model.state = self._state_of(own)
 
     @contextlib.contextmanager
     def holding(self, leaves: Sequence[Any]) -> Iterator[None]:
@@ -223,11 +230,11 @@ class PlainTrainee:
     def export(self, folder: str) -> None:
         """By each leaf's path. NumPy's format lacks bfloat16, and float32 holds it exactly."""
         if self._exports:
-            arrays = {
-                name: array.astype(np.float32) if array.dtype.isbuiltin == 2 else array
-                for name, array in zip(self._names, map(np.asarray, self.read()), strict=False)
-            }
-            np.savez(os.path.join(folder, EXPORT), **arrays)  # type: ignore[arg-type]
+            arrays = (
+                (name, array.astype(np.float32) if array.dtype.isbuiltin == 2 else array)
+                for name, array in zip(self._names, map(on_the_host, self.read()), strict=False)
+            )
+            write_npz(os.path.join(folder, EXPORT), arrays)
 
     def load_export(self, folder: str) -> None:
         if not self._exports:
@@ -238,10 +245,11 @@ class PlainTrainee:
         except (FileNotFoundError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
             raise DamagedCheckpointError(f"{EXPORT}: {error}") from None
         pairs = zip(arrays, self.read(), strict=False)
-        self.write(enumerate(jnp.asarray(array, leaf.dtype) for array, leaf in pairs))
+        self.write(enumerate(jnp.asarray(x.astype(leaf.dtype, copy=False)) for x, leaf in pairs))
 
     def close(self) -> None:
         self._hyperparameters.note_the_end()
+        del self._model, self._hyperparameters  # The device may be wanted for another model.
 
 
 def _refuse_ties(state: Any) -> None:

@@ -31,7 +31,7 @@ from tpu.state.matching import Traits
 # A loop on the device saves about this much of a step, which is the cost of a call. The device
 # hides that behind a step that is longer than the second.
 _CALL_SECS, _LONG_STEP_SECS = 0.0001, 0.005
-# Trials need a copy of the state.
+# Trials need copies of the state on the host.
 _MAX_STATE_BYTES = 256 << 20
 # Data that cannot be read from its end is searched this long for a second shape of batch.
 _SEARCH_SECS = 2.0
@@ -44,8 +44,9 @@ class JaxProgram(Program):
         self._trainee, self._batch, self._context = trainee, source.example, context
         entries = trainee.build(jax.eval_shape(looked_up, self._batch, source.arrays))
         self._state = state = Leaves(trainee, entries, context.devices)
-        self._training = Traces(trainee.train_step, entries, trainee.is_eager, source.arrays)
-        self._testing = Traces(trainee.test_step, entries, trainee.is_eager)
+        shared = entries, trainee.is_eager, context.devices
+        self._training = Traces(trainee.train_step, *shared, source.arrays)
+        self._testing = Traces(trainee.test_step, *shared)
         began = context.clock.now()
         self._traced = None if trainee.is_eager else self._training.of(state.take(), self._batch)
         self.trace_secs = context.clock.now() - began

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -12,8 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from budget.frameworks.jax_host import alias, is_spread, on_the_host, shelved
+from budget.store.shelf import Shelf
 from tpu.backends.jax import archive
-from tpu.backends.jax.devices import Devices, is_spread, on_the_host
+from tpu.backends.jax.devices import Devices
 from tpu.backends.protocols import Trainee
 from tpu.data.batches import Rules
 from tpu.state.checkpoint import State, Write, size_of
@@ -35,10 +38,11 @@ class PureTrainee(Trainee, Protocol):
     def build(self, batch: Any) -> list[Entry]:
         """Creates whatever state is missing, given the shapes of a batch, and lists all of it."""
 
-    def read(self) -> Iterator[Any]: ...
+    def read(self) -> Iterator[Any]:
+        """The leaves. It does not hold one that it has given."""
 
     def write(self, leaves: Iterable[tuple[int, Any]]) -> None:
-        """Takes each leaf that is to change, with its index."""
+        """Takes each leaf that is to change, with its index, and lets the old one go at once."""
 
     def holding(self, leaves: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
         """Lends the model these values."""
@@ -59,6 +63,8 @@ class PureTrainee(Trainee, Protocol):
 class Leaves(State):
     """Between two calls the model holds the state, so hooks may read it and change it.
 
+    Only the model does: a leaf that is replaced must be free before the next one comes.
+
     Attributes:
         written: The indices of the leaves that training changes.
     """
@@ -66,8 +72,8 @@ class Leaves(State):
     def __init__(self, trainee: PureTrainee, entries: list[Entry], devices: Devices) -> None:
         self._trainee, self._entries, self._devices = trainee, entries, devices
         self._shardings = [devices.sharding_for(leaf) for leaf in trainee.read()]
-        self._ours: list[Any] = [None] * len(entries)
-        self._seen: list[Any] = []
+        self._ours: list[Callable[[], Any]] = [lambda: None] * len(entries)
+        self._seen: list[Callable[[], Any]] = []
         self.written: Collection[int] = range(len(entries))
         # An infinity that a weight begins with may be a mask, put there on purpose.
         self._was_finite = self._survey()[:, 1].astype(bool)
@@ -78,11 +84,12 @@ class Leaves(State):
 
     def take(self) -> list[jax.Array]:
         """The leaves. One that another hand has put there is copied first, one at a time."""
-        pairs = enumerate(zip(self._trainee.read(), self._ours, strict=True))
-        if foreign := {index for index, (leaf, ours) in pairs if leaf is not ours}:
+        if foreign := {
+            at for at, leaf in enumerate(self._trainee.read()) if leaf is not self._ours[at]()
+        }:
             leaves = enumerate(self._trainee.read())
             self._write((at, self._copy(at, leaf)) for at, leaf in leaves if at in foreign)
-        return list(self._ours)
+        return list(self._trainee.read())
 
     def put(self, leaves: Iterable[Any]) -> None:
         self._write(enumerate(leaves))
@@ -96,11 +103,23 @@ class Leaves(State):
         return changed(before, after)
 
     def snapshot(self) -> Callable[[], None]:
-        kept = [self._copy(index, leaf) for index, leaf in enumerate(self.take())]
-        return lambda: self.put(self._copy(*pair) for pair in enumerate(kept))
+        """Off the device. Going back copies only the leaves that have been replaced."""
+        shelf = Shelf(size_of(self.entries))
+        kept = [shelved(leaf, shelf) for leaf in self.take()]
+
+        def replaced() -> Iterator[tuple[int, jax.Array]]:
+            for index, take_down in enumerate(kept):
+                if (leaf := take_down()) is not self._ours[index]():
+                    yield index, self._copy(index, leaf)
+
+        def go_back() -> None:
+            self.take()
+            self._write(replaced())
+
+        return go_back
 
     def weights(self) -> list[np.ndarray]:
-        return [np.array(on_the_host(leaf)) for leaf in self._floats()]
+        return [on_the_host(leaf, copies=True) for leaf in self._floats()]
 
     def weights_are_finite(self) -> bool:
         return bool(self._survey()[self._was_finite, 1].all())
@@ -110,9 +129,12 @@ class Leaves(State):
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:
-        """Lends the model the whole of each weight that is spread over processes."""
+        """Lends the model the whole of each weight that is spread over processes.
+
+        Of the others it gets aliases, so that an export leaves no copy on the host.
+        """
         leaves = [
-            on_the_host(leaf) if entry.group == "weights" and is_spread(leaf) else leaf
+            on_the_host(leaf) if entry.group == "weights" and is_spread(leaf) else alias(leaf)
             for entry, leaf in zip(self.entries, self.take(), strict=True)
         ]
         with self._trainee.holding(leaves):
@@ -120,15 +142,16 @@ class Leaves(State):
 
     def frozen(self) -> dict[Entry, Callable[[], Any]]:
         return {
-            entry: functools.partial(np.asarray, leaf)
+            entry: functools.partial(_value_of, self._ours[index])
             for index, (entry, leaf) in enumerate(self._by_entry().items())
             if entry.group == "weights" and index not in self.written and not is_spread(leaf)
         }
 
     def has_changed(self, entries: Collection[Entry]) -> bool:
         """An array never changes, so only another one can be a change."""
-        seen, self._seen = self._seen, list(self._by_entry(entries).values())
-        return list(map(id, seen)) != list(map(id, self._seen))
+        leaves = list(self._by_entry(entries).values())
+        seen, self._seen = self._seen, list(map(weakref.ref, leaves))
+        return [id(one()) for one in seen] != list(map(id, leaves))
 
     def bytes_for_a_copy(self, entries: Collection[Entry]) -> float:
         is_whole = not any(map(is_spread, self._by_entry(entries).values()))
@@ -140,13 +163,13 @@ class Leaves(State):
         spread = {entry: leaf for entry, leaf in leaves.items() if is_spread(leaf)}
         own = {entry: leaf for entry, leaf in leaves.items() if is_chief and entry not in spread}
         if copies:  # On the host, since the next loop uses the device's arrays up.
-            jax.copy_to_host_async(list(own.values()))
-            own = {entry: np.array(leaf) for entry, leaf in own.items()}
+            own = {entry: on_the_host(leaf, copies=True) for entry, leaf in own.items()}
 
         def write(folder: str) -> None:
             if spread:
-                archive.write_spread(folder, spread, self._devices)
-            archive.write(folder, own)
+                aliases = {entry: alias(leaf) for entry, leaf in spread.items()}
+                archive.write_spread(folder, aliases, self._devices)
+            archive.write(folder, ((entry, on_the_host(leaf)) for entry, leaf in own.items()))
 
         return write
 
@@ -168,18 +191,19 @@ class Leaves(State):
                     yield entry, value
             if spread:
                 shardings = {one: self._shardings[indices[spread[one]]] for one in spread}
-                for source, value in archive.read_spread(folder, shardings).items():
-                    yield spread[source], value
+                for entry in spread.values():  # Orbax reads all at once, so they must go first.
+                    self._ours[indices[entry]]().delete()
+                found = archive.read_spread(folder, shardings)
+                yield from ((spread[source], found.pop(source)) for source in shardings)
 
         self._write(
-            (indices[entry], self._copy(indices[entry], value.astype(entry.dtype)))
+            (indices[entry], self._copy(indices[entry], value.astype(entry.dtype, copy=False)))
             for entry, value in whole()
         )
 
     def _write(self, leaves: Iterable[tuple[int, Any]]) -> None:
-        self._ours = [None] * len(self.entries)  # Or each old leaf would live on until the end.
         self._trainee.write(leaves)
-        self._ours = list(self._trainee.read())
+        self._ours = list(map(weakref.ref, self._trainee.read()))
 
     def _copy(self, index: int, leaf: Any) -> jax.Array:
         return self._devices.copy(leaf, self._shardings[index])
@@ -208,6 +232,10 @@ class Leaves(State):
             lambda weights: jnp.array(list(map(of, weights)), "float32"),
             out_shardings=self._devices.replicated,
         )
+
+
+def _value_of(leaf: Callable[[], Any]) -> np.ndarray:
+    return on_the_host(leaf())
 
 
 def changed(before: list[jax.Array], after: list[jax.Array]) -> dict[int, jax.Array]:

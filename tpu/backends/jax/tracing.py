@@ -47,7 +47,7 @@ class Traced:
             names.extend(metrics)
             return [*new, *(jax.numpy.asarray(one, "float32") for one in metrics.values())]
 
-        specs = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
+        specs = [type_of(leaf, leaf.sharding) for leaf in leaves]
         closed, count = jax.make_jaxpr(flat)(specs, batch), len(specs)
         given, made = closed.jaxpr.invars, closed.jaxpr.outvars
         for entry, old, new in zip(entries, specs, closed.out_avals, strict=False):
@@ -69,12 +69,15 @@ class Traced:
 
     def step(self, *, inside_a_cpu_loop: bool) -> Step:
         """The same step again, which runs none of the user's Python."""
-        closed = _for_a_cpu_loop(self.closed) if inside_a_cpu_loop else self.closed
+        is_sharded = any(map(_is_sharded, self.closed.in_avals))
+        is_rewritten = inside_a_cpu_loop and not is_sharded
+        closed = _for_a_cpu_loop(self.closed) if is_rewritten else self.closed
 
         def step(leaves: list[Any], batch: Any) -> tuple[list[Any], dict[str, Any]]:
-            results = core.jaxpr_as_fun(closed)(*leaves, *jax.tree.leaves(batch))
+            given = map(_as_typed, [*leaves, *jax.tree.leaves(batch)], closed.in_avals)
+            results = core.jaxpr_as_fun(closed)(*given)
             metrics = zip(self.metrics, results[len(leaves) :], strict=True)
-            return list(results[: len(leaves)]), dict(metrics)
+            return list(map(_as_typed, results[: len(leaves)], closed.in_avals)), dict(metrics)
 
         return step
 
@@ -103,6 +106,23 @@ class Traced:
         batch = [Operation(path, is_data=True) for path in self.batch_shapes]
         leaves = self.closed.in_avals[: len(self.closed.in_avals) - len(batch)]
         return [*(Operation((one.shape, str(one.dtype))) for one in leaves), *batch]
+
+
+def type_of(array: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+    """A sharding is a part of it only on a mesh with explicit axes."""
+    is_explicit = isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes
+    return jax.ShapeDtypeStruct(
+        array.shape, array.dtype, sharding=sharding if is_explicit else None
+    )
+
+
+def _is_sharded(aval: Any) -> bool:
+    return any(aval.sharding.spec)
+
+
+def _as_typed(array: Any, aval: Any) -> Any:
+    is_so = jax.typeof(array).sharding.spec == aval.sharding.spec
+    return array if is_so else jax.sharding.reshard(array, aval.sharding.spec)
 
 
 def _holds_data(program: Any) -> bool:

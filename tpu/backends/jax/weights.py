@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import zipfile
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,10 +10,12 @@ import jax
 import numpy as np
 
 from budget.errors import DamagedCheckpointError
+from budget.frameworks.jax_host import shelved
+from budget.store.shelf import Shelf
 from tpu.backends.jax.plain_trainee import EXPORT, PlainTrainee
 from tpu.jax_model import JaxModel
 from tpu.options import FitOptions
-from tpu.state.checkpoint import Stored
+from tpu.state.checkpoint import Stored, size_of
 from tpu.state.matching import Entry, Side, match
 from tpu.task import Task
 
@@ -23,19 +24,34 @@ class PlainWeights:
     exported = (EXPORT,)
 
     def __init__(self, model: JaxModel) -> None:
-        # Building turns plain numbers into arrays, so it is done on a stand-in.
-        self._model, self._copy = model, JaxModel(model.state, model.train_step)
-        self._trainee = PlainTrainee(Task(self._copy, None), FitOptions())
+        self._model, self._trainee = model, PlainTrainee(Task(model, None), FitOptions())
+        given = model.state  # Building turns plain numbers into arrays.
         self.entries = [one for one in self._trainee.build(None) if one.group == "weights"]
+        model.state = given
         self.traits: dict[str, Any] = {}
+        self._shelf = Shelf(size_of(self.entries))
+        self._old: dict[int, Callable[[], Any]] = {}
 
     def snapshot(self) -> Callable[[], None]:
-        return functools.partial(setattr, self._model, "state", self._model.state)
+        """A leaf leaves the device only as it is replaced."""
+
+        def undo() -> None:
+            if old := self._old:
+                self._trainee.write((index, old.pop(index)()) for index in list(old))
+
+        return undo
 
     def assign(self, values: Iterable[tuple[Entry, Entry, Any]]) -> None:
-        leaves = list(self._trainee.read())
-        self._trainee.write((one.index, _like(leaves[one.index], x)) for one, _, x in values)
-        self._model.state = self._copy.state
+        def replace(entry: Entry, value: Any) -> tuple[int, jax.Array]:
+            leaf = leaves.pop(entry.index)
+            is_large = isinstance(leaf, jax.Array) and leaf.ndim
+            self._old.setdefault(
+                entry.index, shelved(leaf, self._shelf) if is_large else lambda: leaf
+            )
+            return entry.index, _like(leaf, value.astype(entry.dtype, copy=False))
+
+        leaves = dict(enumerate(self._trainee.read()))
+        self._trainee.write(replace(entry, value) for entry, _, value in values)
 
     def load_export(self, path: str, load_newest: Callable[[], Stored]) -> None:
         try:
@@ -50,9 +66,8 @@ class PlainWeights:
         self.assign((entry, source, arrays[source]) for entry, source in pairs.items())
 
 
-def _like(leaf: jax.Array, value: np.ndarray) -> jax.Array:
-    """With the leaf's type, and with its sharding if it was given one."""
-    value = value.astype(leaf.dtype)
-    if not leaf.committed:
+def _like(leaf: Any, value: np.ndarray) -> jax.Array:
+    """With the leaf's sharding, if it was given one."""
+    if not getattr(leaf, "committed", False):
         return jax.numpy.asarray(value)
     return jax.make_array_from_callback(value.shape, leaf.sharding, value.__getitem__)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -274,13 +275,18 @@ def _on_the_device(
         batch = tf.nest.map_structure(lambda gather: gather(rows), gathers)
         return prepare(batch) if prepare else batch
 
-    gathers = tf.nest.map_structure(_gather_from, arrays.take(slice(None)))
+    gathers = tf.nest.map_structure(_gather_from, arrays.whole(_type_for), *arrays.peek())
     return look_up
 
 
-def _gather_from(array: np.ndarray) -> Callable[[tf.Tensor], tf.Tensor]:
-    """Copies an array to the device. A graph takes it as an argument, and does not hold it."""
-    dtype = tf.as_dtype(array.dtype)
-    # TensorFlow would keep int32 on the host, and copy all of it to a GPU for each XLA call.
-    tensor = tf.identity(tf.constant(array, tf.int64 if dtype == tf.int32 else dtype))
-    return lambda rows: tf.cast(tf.gather(tensor, rows), dtype)
+def _type_for(array: np.ndarray) -> np.dtype:
+    """TensorFlow would keep int32 on the host, and copy all of it to a GPU for each XLA call."""
+    is_widened = array.dtype == np.int32 and tf.config.list_logical_devices("GPU")
+    return np.dtype(np.int64) if is_widened else array.dtype
+
+
+def _gather_from(array: np.ndarray, first: np.ndarray) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Hands an array over to the device. A graph takes it as an argument, and does not hold it."""
+    # `tf.constant` makes a copy of its own of a NumPy array, but not of what only gives one.
+    tensor = tf.identity(tf.constant(types.SimpleNamespace(__array__=lambda *_, **__: array)))
+    return lambda rows: tf.cast(tf.gather(tensor, rows), first.dtype)
