@@ -56,7 +56,7 @@ class Context:
         self.deadline = Deadline(clock, began, self.reserve, config.time_budget, config.deadline)
         self.spacing = Spacing(rewinds=bool(config.rewind))
 
-        root = Location.at(config.model_dir or new_folder(clock), host.drivers)
+        root = Location.at(config.model_dir or new_folder(clock), host.drivers, clock)
         self.folder = RunFolder(root, config.keep_checkpoints, clock)
 
         self.inbox = Inbox(clock, host.signals, self.deadline)

@@ -34,6 +34,8 @@ from budget.timing.reserve import Work
 _HEARTBEAT_SECS = 2.0
 # Beside its save, closing makes small requests worth this many summaries: logs, listings, pruning.
 _LAST_WRITES = 25
+# It may have to wait for its turn at files that training has just written, and then at the summary.
+_LAST_WAITS = 2
 _SLOW_WRITE_SECS = 0.02
 
 
@@ -64,6 +66,8 @@ class Reporter:
         self._recorders: list[Recorder] = [*logs, self.console] if job.runner.is_chief else []
         self._beat_secs = _HEARTBEAT_SECS if folder.root.is_local else REMOTE_WRITE_SECS
         self._lock = threading.RLock()  # On a manual clock, a heartbeat may come within a write.
+        self._summary = folder.root / SUMMARY
+        self._is_owed = False
         self._failed: set[object] = set()
         self._write_secs: collections.deque[float] = collections.deque(maxlen=3)
         self._loop: LoopRecord | None = None
@@ -130,7 +134,8 @@ class Reporter:
                 self._write_summary()  # One slow write is too little to keep time back for.
         self._record(lambda recorder: recorder.begin(step))
         shown = self.console.showing(self.status) if self._recorders else contextlib.nullcontext()
-        with shown, self._job.clock.every(self._beat_secs, self.beat):
+        every = self._job.clock.every
+        with shown, every(self._beat_secs, self.beat), every(_HEARTBEAT_SECS, self._catch_up):
             try:
                 yield
             except BaseException as error:
@@ -179,7 +184,7 @@ class Reporter:
 
     def add_save(self, step: int) -> None:
         self._saved_step, self._saves = step, self._saves + 1
-        self._write_summary()
+        self._update_summary()
 
     def as_stored(self) -> dict[str, Any]:
         return {UNWRITTEN: self._tables.unwritten}
@@ -198,7 +203,11 @@ class Reporter:
 
     def beat(self) -> None:
         with contextlib.suppress(UsageError):  # The next loop's record will find the same.
-            self._write_summary()
+            self._update_summary()
+
+    def _catch_up(self) -> None:
+        if self._is_owed:
+            self.beat()
 
     def _record(self, write: Callable[[Recorder], None]) -> None:
         with self._job.calls.busy():
@@ -206,15 +215,24 @@ class Reporter:
                 with self._tolerated(recorder):
                     write(recorder)
 
+    def _update_summary(self) -> None:
+        """It waits for no turn, and takes none from the last write. What it skips comes later."""
+        with self._lock:
+            self._is_owed = bool(self._ending) or self._summary.is_resting
+            if not self._is_owed:
+                self._write_summary()
+
     def _write_summary(self) -> Result:
         with self._lock:
+            self._summary.turns.wait(self._summary.url)  # It is no part of the timing.
             began, result = self._job.clock.now(), self._summarize()
             if self._recorders:
                 with self._tolerated(SUMMARY):
                     self._job.folder.require_still_ours()
                     self._job.folder.write_summary(result)
             self._write_secs.append(self._job.clock.now() - began)
-            self._job.reserve.revise(Work.LOGS, _LAST_WRITES * min(self._write_secs))
+            wait_secs = _LAST_WAITS * self._summary.turns.rest_secs
+            self._job.reserve.revise(Work.LOGS, _LAST_WRITES * min(self._write_secs) + wait_secs)
         return result
 
     @contextlib.contextmanager

@@ -10,13 +10,15 @@ import itertools
 import os
 import posixpath
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import IO, Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from budget.errors import UsageError, extra, shown
+from budget.store.turns import Turns
+from budget.timing.clock import Clock
 
 # A framework's own drivers, by scheme. They serve where fsspec has none installed.
 Drivers = Mapping[str, Callable[[], fsspec.AbstractFileSystem]]
@@ -44,12 +46,14 @@ class Location:
 
     url: str
     driver: fsspec.AbstractFileSystem = dataclasses.field(compare=False, repr=False)
+    turns: Turns = dataclasses.field(compare=False, repr=False)
 
     @classmethod
-    def at(cls, url: str, fallbacks: Drivers | None = None) -> Location:
+    def at(cls, url: str, fallbacks: Drivers | None = None, clock: Clock | None = None) -> Location:
+        """All that is reached from the result shares its `turns`."""
         scheme, path = fsspec.core.split_protocol(url)
         if is_local(url):
-            return cls(path, LocalFileSystem())
+            return cls(path, LocalFileSystem(), Turns())
         scheme = scheme.lower()
         try:
             driver = fsspec.filesystem(scheme, use_listings_cache=False)
@@ -57,13 +61,13 @@ class Location:
             if not fallbacks or scheme not in fallbacks:
                 raise _unreachable(url, scheme) from None
             driver = fallbacks[scheme]()
-        return cls(f"{scheme}://{path}", driver)
+        return cls(f"{scheme}://{path}", driver, Turns(scheme, clock))
 
     def __truediv__(self, name: str) -> Location:
-        return Location(posixpath.join(self.url, name), self.driver)
+        return Location(posixpath.join(self.url, name), self.driver, self.turns)
 
     def beside(self, name: str) -> Location:
-        return Location(posixpath.join(posixpath.dirname(self.url), name), self.driver)
+        return Location(posixpath.join(posixpath.dirname(self.url), name), self.driver, self.turns)
 
     @property
     def name(self) -> str:
@@ -72,6 +76,11 @@ class Location:
     @property
     def is_local(self) -> bool:
         return isinstance(self.driver, LocalFileSystem)
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether a write would have to wait, since the last one was a moment ago."""
+        return self.turns.wait_secs(self.url) > 0
 
     def exists(self) -> bool:
         return self._info() is not None
@@ -86,7 +95,7 @@ class Location:
     def names(self) -> list[str]:
         """What is in this folder, in order. One that does not exist is empty."""
         with contextlib.suppress(FileNotFoundError), _as_os_errors():
-            return sorted(set(map(_last_part, self.driver.ls(self.url, detail=False))))
+            return sorted(self._children(self.driver.ls(self.url, detail=False)))
         return []
 
     def files(self) -> list[str]:
@@ -113,8 +122,12 @@ class Location:
                 return self.driver.rm_file(self.url)
             for name, is_folder in self._listing().items():
                 (self / name)._remove(is_folder)  # noqa: SLF001
-            if self.is_folder():  # In most buckets, it went with its last file.
+            if not self.is_folder():  # In most buckets, it went with its last file.
+                return None
+            with contextlib.suppress(FileExistsError):
                 self.driver.rmdir(self.url)
+            if self.is_folder():  # It has a marker, which gcsfs and s3fs leave there.
+                self.driver.rm_file(posixpath.join(self.url, ""))
 
     def read(self) -> bytes:
         with self.reading() as file:
@@ -178,7 +191,7 @@ class Location:
                 (self / name).copy_to(target / name)
             return
         target.beside("").make_folder()
-        with _as_os_errors():
+        with _as_os_errors(), target.turns.taking(target.url):
             if self.is_local == target.is_local:
                 self.driver.cp_file(self.url, target.url)
             elif self.is_local:
@@ -240,9 +253,17 @@ class Location:
     def _listing(self) -> dict[str, bool]:
         """What is in this folder, and whether each is a folder. A bucket says so in one answer."""
         with contextlib.suppress(FileNotFoundError), _as_os_errors():
-            found = self.driver.ls(self.url, detail=True)
-            return {_last_part(one["name"]): one["type"] == "directory" for one in found}
+            kinds = {one["name"]: one["type"] for one in self.driver.ls(self.url, detail=True)}
+            return {name: kinds[one] == "directory" for name, one in self._children(kinds).items()}
         return {}
+
+    def _children(self, listed: Iterable[str]) -> dict[str, str]:
+        """These paths by their names, less this folder's marker.
+
+        That is an empty object such as `run/`, as TensorFlow and the web consoles write.
+        """
+        own = self.driver._strip_protocol(self.url).rstrip("/")  # noqa: SLF001
+        return {_last_part(path): path for path in listed if path.rstrip("/") != own}
 
     def _info(self) -> dict[str, Any] | None:
         # Not the driver's `exists`, which says no to a store that is only out of reach.

@@ -124,7 +124,7 @@ class Lease:
                 self._is_lost |= holder.job != self._job
             else:  # Another job may have come and gone.
                 self._is_lost |= _LAPSE_SECS <= self._age < math.inf
-            if not self._is_lost:
+            if not (self._is_lost or self._file.is_resting):  # Then it is fresh enough.
                 self._write()
 
     @property

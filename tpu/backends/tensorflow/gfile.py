@@ -77,7 +77,7 @@ class GFileSystem(fsspec.AbstractFileSystem):
     @as_os_errors()
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
         # Object stores mark folders with a slash, and some list what lies deeper as well.
-        names = {name.strip("/").split("/")[0] for name in tf.io.gfile.listdir(path)}
+        names = {name.strip("/").split("/")[0] for name in tf.io.gfile.listdir(path)} - {""}
         paths = [posixpath.join(path, name) for name in sorted(names)]
         return [self.info(one) for one in paths] if detail else paths
 
