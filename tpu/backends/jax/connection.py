@@ -14,7 +14,7 @@ import jax
 
 from budget.errors import UsageError, first_line
 from budget.log import logger
-from tpu.backends import gpus, workers
+from tpu.backends import choice, gpus, launchers, workers
 from tpu.backends.jax.devices import Devices
 from tpu.options import SetupOptions
 
@@ -58,18 +58,15 @@ def set_up(options: SetupOptions, *_: object) -> Connection:
         if options.cpu_devices:
             jax.config.update("jax_num_cpu_devices", options.cpu_devices)
         if (
-            wants_a_tpu
+            (wants_a_tpu and not launchers.is_a_tpu_of_one_host())
             or kind == "multi_worker"
-            or (kind in ("auto", "gpu") and listed.addresses[1:])
+            or (kind in ("auto", "gpu", "tpu") and listed.addresses[1:])
         ):
             _join(listed)
-    except (RuntimeError, ValueError) as error:
-        cause = first_line(error)
-        raise UsageError(
-            f"JAX cannot set its devices up: {cause} Make arrays and models only inside make_task, "
-            "or after tpu.connect(). Name the workers in TF_CONFIG if JAX cannot find them."
-        ) from None
-    if wants_a_tpu and jax.default_backend() != "tpu":
+        is_missing = wants_a_tpu and jax.default_backend() != "tpu"
+    except (OSError, RuntimeError, ValueError) as error:
+        raise _cannot_set_up(error) from None
+    if is_missing:
         raise UsageError(f"No TPU was found: JAX sees only {jax.default_backend()} devices.")
     if kind == "gpu" and (reason := _why_no_gpu()):
         raise gpus.none_found("jax", reason)
@@ -95,8 +92,10 @@ def _join(listed: workers.Workers) -> None:
     if jax.distributed.is_initialized():
         return
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM over.
-    if not listed.addresses:
-        return jax.distributed.initialize()  # JAX asks Slurm, Kubernetes or the TPU's metadata.
+    if not listed.addresses:  # JAX asks Slurm, Kubernetes or the TPU's metadata.
+        # Left to itself, it gives each task one GPU. An empty list sets no bound.
+        own = None if os.environ.get("JAX_LOCAL_DEVICE_IDS") else list(launchers.own_gpus() or ())
+        return jax.distributed.initialize(local_device_ids=own)
     chief = listed.addresses[0]
     jax.distributed.initialize(
         chief,
@@ -104,6 +103,16 @@ def _join(listed: workers.Workers) -> None:
         listed.own,
         cluster_detection_method="deactivate",
         coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", chief),
+    )
+
+
+def _cannot_set_up(error: Exception) -> UsageError:
+    lacks_client = "KUBERNETES_SERVICE_HOST" in os.environ and not choice.is_installed("kubernetes")
+    return UsageError(
+        f"JAX cannot set its devices up: {first_line(error)} Make arrays and models only inside "
+        "make_task, or after tpu.connect(). Name the workers in TF_CONFIG if JAX cannot find them."
+        + " On Kubernetes, it finds them only after pip install 'jax[k8s]'."
+        * lacks_client
     )
 
 
