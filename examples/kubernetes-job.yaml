@@ -1,4 +1,4 @@
-# Keeps one run going on Kubernetes 1.31 or later. Change the image and the bucket, then:
+# Keeps one run going on Kubernetes 1.31 or later. Change the image, the memory and the bucket, then:
 #
 #   kubectl apply -f examples/kubernetes-job.yaml
 apiVersion: batch/v1
@@ -6,9 +6,9 @@ kind: Job
 metadata:
   name: step-budget
 spec:
-  # A lost worker or a store's fault may pass, and a mistake in the code will not. Only failures
-  # that no rule below names count against this limit.
-  backoffLimit: 3
+  # Only ends that no rule below names count against this limit: errors, stalls, and kills for
+  # memory. Each may pass, or come again at the same step for ever. The count is for the whole run.
+  backoffLimit: 10
   # The next pod starts only once the last one has saved and is gone.
   podReplacementPolicy: Failed
   podFailurePolicy:
@@ -16,13 +16,13 @@ spec:
       # Diverged, or paused.
       - action: FailJob
         onExitCodes: { containerName: trainer, operator: In, values: [3, 76] }
-      # Evicted, or its node is gone.
+      # Preempted or evicted, or its node is gone. That holds even if it ended by a kill.
       - action: Ignore
         onPodConditions:
           - { type: DisruptionTarget, status: "True" }
-      # Stalled, out of time, killed, warned or preempted.
+      # Out of time, warned or preempted.
       - action: Ignore
-        onExitCodes: { containerName: trainer, operator: In, values: [4, 75, 129, 137, 138, 143] }
+        onExitCodes: { containerName: trainer, operator: In, values: [75, 129, 138, 143] }
   template:
     spec:
       restartPolicy: Never
@@ -30,5 +30,8 @@ spec:
       containers:
         - name: trainer
           image: your-image-with-step-budget
+          # With no limit, a job that outgrows its node is evicted, which would never be counted.
+          resources:
+            limits: { memory: 16Gi }
           # No shell in between, since that would keep the SIGTERM to itself.
           command: [step-budget, --task=text, --max_steps=1000000, --model_dir=gs://BUCKET/run]

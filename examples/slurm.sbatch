@@ -9,7 +9,16 @@
 
 mkdir -p runs
 model_dir="runs/slurm-$SLURM_JOB_ID"
-failures="$model_dir.failures"
+starts="$model_dir.starts"
+
+# A fault may pass, but a job that is killed for memory, or has a mistake in its code, gets no
+# further than the last one. So at most five jobs in a row start from the same saved step.
+grep -s '"saved_step": [0-9]' "$model_dir/summary.json" >> "$starts" || echo none >> "$starts"
+if [ "$(tail -n 6 "$starts" | grep -cxF "$(tail -n 1 "$starts")")" = 6 ]; then
+  echo "Five jobs in a row have saved no new step, so the run is not started again." >&2
+  rm "$starts"
+  exit 1
+fi
 
 # This shell must outlive a signal. The trainer gets its own, because srun makes it a job step.
 trap : TERM USR1
@@ -17,16 +26,8 @@ srun step-budget --task=text --model_dir="$model_dir" "$@"
 status=$?
 
 case $status in
-  0 | 3 | 76) # Finished, diverged or paused.
-    again=no ;;
-  4 | 75 | 129 | 137 | 138 | 143) # Stalled, out of time, killed, warned or preempted.
-    again=yes
-    rm -f "$failures" ;;
-  *) # A lost worker or a store's fault may pass. A mistake in the code will not.
-    echo "$status" >> "$failures"
-    [ "$(wc -l < "$failures")" -le 3 ] && again=yes ;;
+  0 | 3 | 76) ;; # Finished, diverged or paused.
+  # Without `Incomplete`, this would bring back a job that was cancelled.
+  *) scontrol requeue Incomplete "$SLURM_JOB_ID" ;;
 esac
-
-# Without `Incomplete`, this would bring back a job that was cancelled.
-[ "$again" = yes ] && scontrol requeue Incomplete "$SLURM_JOB_ID"
 exit "$status"

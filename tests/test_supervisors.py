@@ -2,50 +2,75 @@
 
 import configparser
 import os
-import signal
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from tests.processes import ROOT
+from tests.simulation import kill_at, simulate
 
-ALWAYS, NEVER, A_FEW_TIMES = [4, 75, 129, 137, 138, 143], [0, 3, 76], [1, 139]
-
-
-def is_requeued(status):
-    for name, body in {"srun": f"exit {status}", "scontrol": 'echo "$@" > asked'}.items():
-        Path(name).write_text(f"#!/bin/sh\n{body}\n")
-        Path(name).chmod(0o755)
-    (asked := Path("asked")).write_text("")
-    environment = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
-    done = subprocess.run(["bash", ROOT / "examples/slurm.sbatch"], env=environment)
-    assert done.returncode == status
-    return asked.read_text() == "requeue Incomplete 7\n"
+FINAL, FROM_OUTSIDE, FAULTS = [0, 3, 76], [75, 129, 138, 143], [1, 4, 137, 139]
 
 
-def is_restarted_by_systemd(status):
-    """Runs the unit's own shell commands, in the order that systemd's manual gives."""
-    parser = configparser.ConfigParser(interpolation=None)
-    parser.read(ROOT / "examples/step-budget.service")
-    unit = parser["Service"]
+class Slurm:
+    model_dir = "runs/slurm-7"
 
-    def succeeds(name):
+    def run(self, status):
+        """Whether a job that ends with `status` is started, and whether another one follows."""
+        bodies = {"srun": f"echo srun >> asked; exit {status}", "scontrol": 'echo "$@" >> asked'}
+        for name, body in bodies.items():
+            Path(name).write_text(f"#!/bin/sh\n{body}\n")
+            Path(name).chmod(0o755)
+        Path("asked").write_text("")
+        environment = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+        done = subprocess.run(["bash", ROOT / "examples/slurm.sbatch"], env=environment)
+        asked = Path("asked").read_text().splitlines()
+        assert done.returncode == (status if asked else 1)
+        return "srun" in asked, "requeue Incomplete 7" in asked
+
+
+class Systemd:
+    model_dir = "step-budget/run"
+
+    def run(self, status):
+        """The same by the unit's own settings and shell command, as systemd's manual has it."""
+        parser = configparser.ConfigParser(interpolation=None)
+        parser.read(ROOT / "examples/step-budget.service")
+        unit = parser["Service"]
         Path("step-budget").mkdir(exist_ok=True)
-        command = unit[name].replace("$$", "$").replace("%S", ".")
-        said = signal.Signals(status - 128).name[3:] if status in (137, 139) else str(status)
-        return not subprocess.run(
-            command, shell=True, env={**os.environ, "EXIT_STATUS": said}
-        ).returncode
-
-    assert succeeds("ExecStopPost")
-    is_final = str(status) in ["0", *unit["RestartPreventExitStatus"].split()]
-    return not is_final and succeeds("ExecCondition")
+        command = unit["ExecCondition"].replace("$$", "$").replace("%S", ".")
+        starts = not subprocess.run(command, shell=True).returncode
+        return starts, starts and str(status) not in [
+            "0",
+            *unit["RestartPreventExitStatus"].split(),
+        ]
 
 
-@pytest.mark.parametrize("is_restarted", [is_requeued, is_restarted_by_systemd])
-@pytest.mark.parametrize(("statuses", "restarts"), [(ALWAYS, 4), (NEVER, 0), (A_FEW_TIMES, 3)])
-def test_each_status_gets_its_restarts(is_restarted, statuses, restarts):
-    for status in statuses:
-        assert is_restarted(75)  # It wipes the count of failures.
-        assert [is_restarted(status) for _ in range(4)] == [n < restarts for n in range(4)]
+@pytest.fixture(params=[Slurm, Systemd])
+def supervisor(request):
+    return request.param()
+
+
+@pytest.mark.parametrize("status", FINAL)
+def test_a_run_that_is_over_or_paused_is_left_alone(supervisor, status):
+    assert supervisor.run(status) == (True, False)
+
+
+def test_jobs_that_save_no_new_step_are_limited_until_someone_starts_the_run_again(supervisor):
+    def five_more(between):
+        for status in [137, *FAULTS]:
+            assert supervisor.run(status) == (True, True)
+            between()
+        assert supervisor.run(137) == (False, False)
+
+    five_more(lambda: None)  # They are killed before they have written anything.
+    simulate(model_dir=supervisor.model_dir, max_steps=10)
+    steps = iter(range(11, 99))
+    five_more(lambda: kill_at(next(steps), model_dir=supervisor.model_dir))
+
+
+def test_a_run_that_gets_further_goes_on_however_its_jobs_end(supervisor):
+    for step, status in enumerate([*FROM_OUTSIDE, *FAULTS], 1):
+        assert [supervisor.run(status), supervisor.run(137)] == [(True, True)] * 2
+        simulate(model_dir=supervisor.model_dir, max_steps=step)

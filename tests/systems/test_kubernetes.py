@@ -8,7 +8,7 @@ import time
 import pytest
 
 from tests.processes import ROOT, wait_until
-from tests.test_supervisors import A_FEW_TIMES, ALWAYS, NEVER
+from tests.test_supervisors import FAULTS, FINAL, FROM_OUTSIDE
 
 PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kubectl")
 pytestmark = pytest.mark.skipif(not all(map(shutil.which, PROGRAMS)), reason=f"needs {PROGRAMS}")
@@ -57,7 +57,7 @@ def cluster(serve, tmp_path_factory):
 
 
 def end_pods(controller, name, status, conditions=()):
-    """Ends each new pod so, five at most. Returns how many there were, and the Job's verdict."""
+    """Ends each new pod so, twelve at most. Returns how many there were, and the Job's verdict."""
 
     def get(kind, *flags):
         return json.loads(kubectl("get", kind, "-n", name, "-o", "json", *flags))["items"]
@@ -77,21 +77,21 @@ def end_pods(controller, name, status, conditions=()):
         "conditions": list(conditions),
         "containerStatuses": [{"name": "trainer", "state": state}],
     }
-    for count in range(5):
+    for count in range(12):
         wait_until(lambda: time.sleep(0.3) or verdicts() or new_pods(), controller)
         if verdicts():
             return count, *verdicts()
         pod, change = new_pods()[0]["metadata"]["name"], json.dumps({"status": ended})
         kubectl("patch", "pod", pod, "-n", name, "--subresource=status", "-p", change)
-    return 5, None
+    return 12, None
 
 
 @pytest.mark.parametrize(
     ("status", "expected"),
     [
-        *((status, (5, None)) for status in ALWAYS),
-        *((status, (1, "Failed" if status else "Complete")) for status in NEVER),
-        *((status, (4, "Failed")) for status in A_FEW_TIMES),
+        *((status, (12, None)) for status in FROM_OUTSIDE),
+        *((status, (1, "Failed" if status else "Complete")) for status in FINAL),
+        *((status, (11, "Failed")) for status in FAULTS),
     ],
 )
 def test_each_status_gets_its_restarts(cluster, status, expected):
@@ -100,4 +100,4 @@ def test_each_status_gets_its_restarts(cluster, status, expected):
 
 def test_an_eviction_is_restarted_whatever_its_status(cluster):
     evicted = [{"type": "DisruptionTarget", "status": "True"}]
-    assert end_pods(cluster, "evicted", 1, evicted) == (5, None)
+    assert end_pods(cluster, "evicted", 137, evicted) == (12, None)
