@@ -23,8 +23,9 @@ setup(
         "tensorflow>=2.20",
     ],
     extras_require={
-        # An extra, because the client pins an old google-api-python-client.
-        "cloud": ["cloud-tpu-client==0.10"],
+        # What TensorFlow's own client for the Cloud TPU API imports. The same client as a package,
+        # cloud-tpu-client, pins Google libraries that are too old for gcsfs and Orbax.
+        "cloud": ["google-api-python-client>=2", "oauth2client"],
         "test": [
             *("grain", "jax", "optuna", "scipy", "pyte", "pytest>=8", "pytest-xdist"),
             # Emulators of S3 and Cloud Storage, and their clients.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 _EXTRAS = {
-    "cloud": "cloud-tpu-client==0.10",
+    "cloud": "google-api-python-client oauth2client",
     "cuda": "'tensorflow[and-cuda]'",
     "gcs": "gcsfs",
     "jax": "jax orbax-checkpoint scipy",

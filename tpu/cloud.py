@@ -1,4 +1,4 @@
-"""Asks the Cloud TPU API how a named TPU is doing, through cloud-tpu-client."""
+"""Asks the Cloud TPU API how a named TPU is doing, through TensorFlow's client."""
 
 from __future__ import annotations
 
@@ -79,11 +79,12 @@ class CloudTpu:
 
     def ask(self, getter: str) -> Any:
         """Calls one of the client's getters, and sorts its errors into passing and lasting."""
-        from cloud_tpu_client import Client
+        # No public name has it. This is the one that TensorFlow's resolver will use too.
+        from tensorflow.python.distribute.cluster_resolver.tpu.tpu_cluster_resolver import client
 
         if self._client is None:
             try:
-                self._client = Client(**self.arguments)
+                self._client = client.Client(**self.arguments)
             except OSError:
                 raise UsageError(
                     f"Cannot find the zone and project of TPU {self.name!r} from this machine. "

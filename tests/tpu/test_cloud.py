@@ -1,4 +1,4 @@
-"""The real cloud-tpu-client, against a fake of the Cloud TPU API on the loopback interface."""
+"""TensorFlow's real client, against a fake of the Cloud TPU API on the loopback interface."""
 
 import http.server
 import json
@@ -16,7 +16,7 @@ from tpu import cloud
 from tpu.backends.tensorflow import strategy
 from tpu.feed import Feed
 
-pytest.importorskip("cloud_tpu_client")
+pytest.importorskip("oauth2client")
 READY = {"state": "READY", "health": "HEALTHY", "acceleratorType": "v4-8", "networkEndpoints": []}
 GONE = ["PREEMPTED", "TERMINATED", "STOPPING", "STOPPED", "DELETING", "HIDING", "HIDDEN", "UNKNOWN"]
 RETURNING = ["CREATING", "STARTING", "RESTARTING", "REIMAGING", "REPAIRING", "UNHIDING"]
@@ -102,6 +102,15 @@ def test_a_tpu_that_cannot_be_had_is_named_for_what_it_is(api, answer, secs, mes
             credentials=api.credentials,
             timeout=secs,
         )
+
+
+def test_the_default_kind_of_credentials_serves_too(api):
+    """TensorFlow's client gets those from oauth2client, which is older than the API's library."""
+    from oauth2client.client import GoogleCredentials
+
+    given = GoogleCredentials("token", *[None] * 6)
+    api.answers = [{"state": "PREEMPTED"}]
+    assert cloud.CloudTpu("node", "zone", "project", given, api.clock).ask_if_lost() == "PREEMPTED"
 
 
 def test_the_resolver_finds_a_pods_hosts_through_the_same_api(api):

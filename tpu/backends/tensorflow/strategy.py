@@ -124,7 +124,7 @@ def _tpu(
             _require_reachable(address)
     else:
         cloud_tpu = cloud.CloudTpu(name, options.tpu_zone, options.gcp_project, credentials, clock)
-        if importlib.util.find_spec("cloud_tpu_client") is None:
+        if not all(map(importlib.util.find_spec, ("googleapiclient", "oauth2client"))):
             raise UsageError(
                 f"Give --tpu=local or a grpc:// address. Or, to find TPU {name!r} by its name, "
                 f"install {extra('cloud')}"
