@@ -7,10 +7,13 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import budget
+import tpu
 from tests.simulation import At
 from tests.tpu.helpers import assert_identical, fit, make_data, make_model
+from tpu.state import checkpoint
 
 
 def adapted():
@@ -45,6 +48,27 @@ def test_frozen_weights_are_written_once_and_again_only_if_they_change():
     shutil.rmtree("run/checkpoints/parts")
     with pytest.raises(budget.UsageError, match=r"its frozen weights, .* are gone"):
         job(9)
+
+
+def test_frozen_weights_are_hashed_again_only_after_a_change_of_any_kind(monkeypatch):
+    def hashing(weights):
+        names.append(frozen_name(weights))
+        return names[-1]
+
+    names, frozen_name, model = [], checkpoint.frozen_name, adapted()
+    monkeypatch.setattr(checkpoint, "frozen_name", hashing)
+    kernel = model.layers[0].kernel.value
+    changes = {
+        3: lambda _: kernel.assign(-kernel),
+        5: lambda _: kernel.assign(kernel[::-1]),
+        7: lambda _: kernel[0, 0].assign(np.nextafter(kernel[0, 0].numpy(), np.float32(1))),
+        9: lambda _: tf.function(lambda: kernel.scatter_nd_add([[1, 1]], [1.0]))(),
+    }
+    options = {"max_steps": 10, "checkpoint_every": "1steps", "loop_form": "graph"}
+    fit(model, hooks=[At(*one) for one in changes.items()], export="none", **options)
+    assert len(set(names)) == len(names) == 1 + len(changes)
+    tpu.load(loaded := adapted(), "run", 10)
+    np.testing.assert_array_equal(loaded.layers[0].kernel, kernel)
 
 
 @pytest.mark.parametrize(

@@ -122,6 +122,7 @@ class Variables(State):
         self._doubts: list[str] = []
         self._copier = bundle.Copier()
         self._checks, self._traced_check = 0, None
+        self._fingerprints: dict[Entry, bytes] = {}
 
     @property
     def _inventory(self) -> _Inventory:
@@ -190,6 +191,15 @@ class Variables(State):
             if id(variable) in untrained and size_of([entry])
         }
 
+    def has_changed(self, entries: Collection[Entry]) -> bool:
+        """TensorFlow counts no writes, so this reads each value: in place, at the speed of memory.
+
+        To hold on to the tensors would need no reading, but a `set_weights` would then double them.
+        """
+        variables, seen = self._inventory.entries, self._fingerprints
+        self._fingerprints = {entry: _fingerprint(variables[entry]) for entry in entries}
+        return self._fingerprints != seen
+
     def bytes_for_a_copy(self, entries: Collection[Entry]) -> float:
         return size_of(entries) - self._copier.size
 
@@ -235,6 +245,12 @@ class Snapshot:
 def _bits(value: Any) -> Any:
     array = np.asarray(value)
     return array.tolist() if array.dtype.hasobject else array.tobytes()
+
+
+def _fingerprint(variable: tf.Variable) -> bytes:
+    value = variable.read_value()
+    with tf.device("CPU:0"):
+        return tf.fingerprint(tf.reshape(value, [1, -1])).numpy().tobytes()
 
 
 def _doubts_about(by_order: Iterable[Entry], inventory: _Inventory) -> Iterator[str]:
