@@ -11,6 +11,7 @@ import budget
 import tpu
 from tests.on_jax.helpers import EPOCH, X, Y, assert_close, assert_identical, fit, make_model
 from tests.simulation import At, column
+from tpu.backends.jax import cpu_layouts
 
 OPTIMIZERS = {
     "adam": "adam",
@@ -180,6 +181,32 @@ def test_convolutions_in_a_loop_give_the_bits_of_single_calls():
         return model
 
     assert_identical(job("fused"), job("xla"))
+
+
+def test_a_model_of_sequences_learns_what_model_fit_teaches_it():
+    """On a CPU its gradients are computed otherwise, as products of matrices."""
+
+    def make():
+        keras.utils.set_random_seed(0)
+        layers = [
+            keras.Input((6,)),
+            keras.layers.Reshape((3, 2)),
+            keras.layers.EinsumDense("abc,cde->abde", (3, 4, 5), "tanh"),
+            keras.layers.Dense(3),
+            keras.layers.Flatten(),
+            keras.layers.Dense(1),
+        ]
+        model = keras.Sequential(layers)
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+        return model
+
+    fit(ours := make(), (X[:64], Y[:64]), max_epochs=1, shuffle=False, loop_form="xla")
+    (theirs := make()).fit(X[:64], Y[:64], 8, verbose=0, shuffle=False)
+    assert_close(ours, theirs)
+    gradient = jax.grad(lambda weights, x: (x @ weights).sum())
+    program = jax.make_jaxpr(gradient)(np.ones((2, 5)), np.ones((8, 3, 2)))
+    assert "[0, 1], [0, 1]" in str(program)
+    assert "[0, 1], [0, 1]" not in str(cpu_layouts.rewritten(program))
 
 
 def test_a_profile_is_written_and_a_changed_rate_wins():

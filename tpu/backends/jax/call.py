@@ -97,7 +97,7 @@ class Call:
         self._traced, self._arrays, self._devices = traced, arrays, devices
         self._fixed = sorted(set(range(len(leaves))) - set(traced.written))
         is_cpu_loop = length > 1 and platform == "cpu"
-        self._step = traced.step(inside_a_cpu_loop=is_cpu_loop)
+        self._step = traced.step(on_a_cpu=platform == "cpu")
         self._options = _CPU_LOOP_OPTIONS if is_cpu_loop else None
 
         def spec(array: Any, sharding: Any = devices.replicated, *first: int) -> Any:
