@@ -223,10 +223,6 @@ class Engine:
         return self._parts.state.pace.share_after(0)
 
     @property
-    def budget_share_per_step(self) -> float:
-        return 1 / self._parts.state.pace.span
-
-    @property
     def rate_factor(self) -> float:
         """What the optimizers' own rates are multiplied by in the next step."""
         return self._parts.state.pace.factor_after(0)

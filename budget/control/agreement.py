@@ -29,9 +29,9 @@ class Rule:
     pack: Callable[[Any], float]
     unpack: Callable[[float], Any]
 
-    def field(self) -> Any:
+    def field(self, default: Any = dataclasses.MISSING) -> Any:
         """Declares a field that `Workers.agree` settles by this rule."""
-        return dataclasses.field(metadata={"rule": self})
+        return dataclasses.field(default=default, metadata={"rule": self})
 
 
 def first_of(choices: Sequence[Any]) -> Rule:

@@ -59,6 +59,7 @@ class Call:
     waits_for_input: Callable[[], bool] | None = None
     compiled: bool = False
     is_reported: bool = False
+    interrupting: threading.RLock = dataclasses.field(default_factory=threading.RLock)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,6 +121,8 @@ class Watch:
                     secs = min(now - self._active_at - foreseen, _MOST_UNFORESEEN_SECS)
                     self._longest_secs = max(self._longest_secs, secs)
                 self._call, self._active_at = outer, now
+            with call.interrupting:  # One that is under way must not reach the next call.
+                pass
 
     @contextlib.contextmanager
     def _unless_leaving(self) -> Iterator[None]:
@@ -154,7 +157,12 @@ class Watch:
             return
         if urgent or (call.yields and self._inbox.is_waiting) or self._clock.now() >= call.cutoff:
             # Asked again at each poll, so it cannot be lost to a call that is only just starting.
-            self._do_aside("interrupt", lambda: self._interrupt() if self._call is call else None)
+            self._do_aside("interrupt", lambda: self._interrupt_that(call))
+
+    def _interrupt_that(self, call: Call) -> None:
+        with call.interrupting:
+            if self._call is call:
+                self._interrupt()
 
     def _look_for_a_stall(self, call: Call) -> None:
         lenience = 1 if call.routine else _LENIENCE

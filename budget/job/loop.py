@@ -69,6 +69,7 @@ def _train(job: Parts, plan: Plan) -> Generator[Plan, Loop, None]:
     with job.planner.timing(plan) as call:
         loop = job.calls.skip(1) if is_left_out else (yield plan)
         call.compiled = loop.compiled
+    loop = job.planner.with_the_wait_before(loop)
     loss = _end_loop(job, before, loop)
     if loop.steps and not is_left_out and (yield from _check_health(job, before.step, loss)):
         return _catch_up(job)

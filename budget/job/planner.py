@@ -22,6 +22,8 @@ _NEW_JOB_CAUTION = 3.0
 _TELLING_SECS = 0.02
 # A stop or a save waits this long for an update at most. Schedulers kill 30 s after their signal.
 _MOST_WAIT_SECS = 15.0
+# A loop that has lasted this many times its target is interrupted, if its runner allows that.
+_OVERDUE = 1.1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,18 +44,18 @@ class Plan:
 
     first_step: int
     steps: int = LEAST.field()
-    ends_with_a_pass: bool
+    ends_with_a_pass: bool = False
     is_a_trial: bool = False
-    steps_to_update: int = LEAST.field()
-    cut_by: str
-    secs: float = MOST.field()
-    reserve_secs: float = MOST.field()
-    save: bool = ANY.field()
-    waits_for_save: bool = ANY.field()
-    order: Action | None = first_of(list(Action)).field()
-    order_secs: float | None = LEAST.field()
-    end: Stop | None = FIRST_STOP.field()
-    stop: Stop | None = FIRST_STOP.field()
+    steps_to_update: int = LEAST.field(default=0)
+    cut_by: str = ""
+    secs: float = MOST.field(default=0.0)
+    reserve_secs: float = MOST.field(default=0.0)
+    save: bool = ANY.field(default=False)
+    waits_for_save: bool = ANY.field(default=False)
+    order: Action | None = first_of(list(Action)).field(default=None)
+    order_secs: float | None = LEAST.field(default=None)
+    end: Stop | None = FIRST_STOP.field(default=None)
+    stop: Stop | None = FIRST_STOP.field(default=None)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -82,6 +84,10 @@ class Planner:
         self._job = job
         self._estimator, self._best = IterationCountEstimator(), BestStepTime()
         self._last_step_secs = self._began = 0.0
+        self._overdue_at = math.inf
+        self._empty: tuple[Loop, float] | None = (
+            None  # The last loop and its time, if no step came.
+        )
 
     def recall(self, step_secs: float) -> None:
         """Takes on the step time of an earlier job, until this one has timed a loop."""
@@ -158,22 +164,7 @@ class Planner:
         wanted = job.config.target_loop_secs / step_secs if step_secs else 1
         fit = job.deadline.steps_that_fit(step_secs, job.deadline.cutoff())
         steps = job.workers.least("the size of a trial's loop", max(1, min(most, wanted, fit)))
-        return Plan(
-            first_step=first_step,
-            steps=int(steps),
-            ends_with_a_pass=False,
-            is_a_trial=True,
-            steps_to_update=0,
-            cut_by="",
-            secs=0.0,
-            reserve_secs=0.0,
-            save=False,
-            waits_for_save=False,
-            order=None,
-            order_secs=None,
-            end=None,
-            stop=None,
-        )
+        return Plan(first_step=first_step, steps=int(steps), is_a_trial=True)
 
     def agreed_secs(self) -> float:
         return self._job.workers.most("the time", self._job.ledger.elapsed_secs) or 0.0
@@ -197,9 +188,27 @@ class Planner:
 
     def timing(self, plan: Plan) -> contextlib.AbstractContextManager[Call]:
         """Wraps a loop: that time is watched, and charged as training."""
-        self._plan, self._began = plan, self._job.clock.now()
-        step_secs = self._estimator.mean_step_secs or 0.0
-        return self._job.calls.training(plan.steps, step_secs, self._job.deadline.cutoff())
+        job, step_secs = self._job, self._estimator.mean_step_secs or 0.0
+        self._plan, self._began, self._overdue_at = plan, job.clock.now(), math.inf
+        # A call that returns is a sign of life. So one that waits for input is interrupted only
+        # once, or a stall would never show.
+        if job.runner.can_interrupt and not (job.config.steps_per_loop or self._empty):
+            self._overdue_at = self._began + _OVERDUE * job.config.target_loop_secs
+        cutoff = min(self._overdue_at, job.deadline.cutoff())
+        return job.calls.training(plan.steps, step_secs, cutoff)
+
+    def with_the_wait_before(self, loop: Loop) -> Loop:
+        """A loop that was interrupted before its first step counts as a part of the next."""
+        if self._empty:
+            earlier, secs = self._empty
+            self._began -= secs
+            waits = [one.input_wait_secs for one in (earlier, loop)]
+            waited = None if loop.input_wait_secs is None else sum(filter(None, waits))
+            compiled = earlier.compiled or loop.compiled
+            loop = dataclasses.replace(loop, compiled=compiled, input_wait_secs=waited)
+        is_overdue = self._empty or self._job.clock.now() >= self._overdue_at
+        self._empty = (loop, self.loop_secs) if is_overdue and not loop.steps else None
+        return loop
 
     @property
     def loop_secs(self) -> float:
@@ -213,7 +222,7 @@ class Planner:
 
     def learn(self, loop: Loop, secs: float) -> None:
         step_secs = self._estimator.mean_step_secs or 0.0
-        if loop.compiled:
+        if loop.compiled and not self._empty:
             compile_secs = max(0.0, secs - loop.steps * step_secs)
             self._job.ledger.move(compile_secs, "train", "compile")
             self.compile_secs = max(self.compile_secs, compile_secs)
@@ -225,9 +234,9 @@ class Planner:
             self._best.update(secs, loop.steps)
             if self.lasting_step_secs and self._estimator.mean_loop_secs >= _TELLING_SECS:
                 self._job.reserve.note_slowdown(self.usual_step_secs / self.lasting_step_secs)
-            # A loop that is cut short is mostly the cost of its call.
-            if not (self._plan.cut_by and step_secs):
-                self._last_step_secs = secs / loop.steps
+            # A loop that is cut short is mostly the cost of its call, so it can only ease a fear.
+            most = self._last_step_secs if self._plan.cut_by and step_secs else math.inf
+            self._last_step_secs = min(most, secs / loop.steps)
 
     def advance(self, loop: Loop) -> float | None:
         """Moves the run past `loop`. Returns its steps' own loss: NaN if any is not finite."""
@@ -268,7 +277,9 @@ class Planner:
         elif loop.steps < self._plan.steps:
             next_origin = after.progress.step_at(after.origin_epoch + 1)
             at_epoch_end = after.step in (after.origin_step, next_origin)
-            cut_by = "end_of_data" if loop.exhausted else "epoch" if at_epoch_end else "interrupt"
+            is_overdue = self._began + secs >= self._overdue_at
+            cut_by = "epoch" if at_epoch_end else "target" if is_overdue else "interrupt"
+            cut_by = "end_of_data" if loop.exhausted else cut_by
             cut_by = "error" if loop.error else cut_by
         return LoopRecord(
             step=after.step,

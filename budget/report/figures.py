@@ -25,7 +25,18 @@ _MOST_LISTED = 10
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Figures:
-    """`docs/report.md` describes each field."""
+    """`docs/reference.md` lists these fields.
+
+    Attributes:
+        elapsed_secs, time_secs, goodput: For a live or killed job, they extend to the last row.
+        step_secs: Percentiles over the steps, each of which is given its loop's mean.
+        median_loop_secs, input_wait_secs: Of the loops that did not compile.
+        on_target: It leaves out loops that compiled or were cut short.
+        call_overhead_secs: Our own work for a loop, plus the call to the device, which is
+            estimated by comparing short loops with usual ones.
+        stalls: Loops that were far slower than their neighbours.
+        speed_changes: Points where the median step time of a few loops moved and stayed.
+    """
 
     state: str
     stop_reason: str | None
@@ -78,7 +89,7 @@ def figures_of(run: Run) -> Figures:
     time_secs = _time_account(run)
     elapsed = math.fsum(time_secs.values())
     ran = (loops["compiled"] != 1) & (loops.cut_by != "rewind")  # Skipped steps take no time.
-    targeted = ran & (loops.cut_by == "") & (loops["target_secs"] > 0)
+    targeted = ran & np.isin(loops.cut_by, ["", "target"]) & (loops["target_secs"] > 0)
     off = np.abs(loops["loop_secs"][targeted] / loops["target_secs"][targeted] - 1)
     targets = loops["target_secs"][loops["target_secs"] > 0]
     stalls, changes = _irregularities(loops, ran)

@@ -29,8 +29,8 @@ def test_a_run_follows_the_engines_share_and_exports_a_plain_model(distributed, 
     class Shares(budget.Hook):
         expected = ()
 
-        def before_loop(self, engine):
-            self.expected += (1 - engine.budget_share - 10 * engine.budget_share_per_step,)
+        def after_loop(self, engine):
+            self.expected += (1 - engine.budget_share,)
 
     with scope(distributed):
         model = make_model(

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from budget import Engine, Hook, ManualClock, UsageError
+from budget import Engine, Hook, Loop, ManualClock, UsageError
 from budget.stops import Stop
 from budget.timing.deadline import Deadline
 from budget.timing.reserve import Reserve
@@ -18,8 +18,58 @@ def test_loops_settle_on_the_target_and_follow_a_change_of_speed():
     run = simulate(
         step_secs=lambda step: 0.01 if step < 302 else 0.05, compile_secs=30, max_steps=562
     )
-    assert run.loop_sizes == [1, 1, 100, 100, 100, 100, 100, 20, 20, 20]
+    assert run.loop_sizes == [1, 1, 100, 100, 100, 23, 23, *[20] * 10, 14]
+    assert column("run/loops.csv", "cut_by", str)[4:8] == ["", "target", "target", ""]
     assert run.result.time_secs["compile"] == pytest.approx(30.01)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_loop_runs_long_on_a_machine_whose_speed_comes_and_goes(seed):
+    rng = random.Random(seed)
+    speeds = [rng.choice([0.001, 0.002, 0.005]) for _ in range(20)]
+    simulate(step_secs=lambda step: speeds[step // 1000], target_loop_secs=0.5, max_steps=20_000)
+    assert max(column("run/loops.csv", "loop_secs", float)) <= 0.6
+    assert sum(column("run/loops.csv", "steps")) == 20_000
+
+
+class Uninterruptible(Device):
+    can_interrupt = False
+
+
+@pytest.mark.parametrize("options", [{"steps_per_loop": 100}, {"device": Uninterruptible}])
+def test_a_loop_of_a_named_size_or_of_many_workers_runs_to_its_end(options):
+    run = simulate(step_secs=lambda step: 0.01 if step < 150 else 0.05, max_steps=400, **options)
+    assert run.loop_sizes.count(100) >= 3
+
+
+class Starved(Device):
+    """Its input comes five seconds late at step 201, and an interrupt ends the wait."""
+
+    due = None
+
+    def train(self, steps):
+        self.interrupted, began = False, self.clock.now()
+        if self.step == 201:
+            self.due = self.due or began + 5
+            while self.clock.now() < self.due and not self.interrupted:
+                self.clock.advance(0.01)
+        waited = self.clock.now() - began
+        done = 0 if self.interrupted else super().train(steps).steps
+        self.empty_loops = getattr(self, "empty_loops", 0) + (not done)
+        return Loop(done, {"loss": 1.0}, input_wait_secs=waited)
+
+
+def test_a_long_wait_for_input_is_interrupted_once_and_all_of_it_is_in_the_log():
+    run = simulate(device=Starved, max_steps=600, time_budget=60)
+    assert run.device.empty_loops == 1
+    assert max(column("run/loops.csv", "input_wait_secs", float)) == pytest.approx(5, abs=0.02)
+    in_rows = sum(column("run/loops.csv", "loop_secs", float))
+    assert in_rows == pytest.approx(run.result.time_secs["train"])
+
+
+def test_one_stall_does_not_keep_later_loops_short():
+    run = simulate(step_secs=lambda step: 40 if step == 201 else 0.01, time_budget=100)
+    assert len(run.loop_sizes) < 75 and run.ended_at > 99
 
 
 def test_the_last_loops_shrink_to_fit():

@@ -30,7 +30,7 @@ from tpu.metrics import settled
 from tpu.state.matching import Entry
 
 # Two calls are under way at a time, so an interrupt takes up to four times this.
-_CALL_SECS = 0.05
+_CALL_SECS = 0.02
 
 
 class Cache:

@@ -16,8 +16,9 @@ from tpu.backends.tensorflow.steps import trace
 from tpu.data.tfdata.cursor import Cursor
 from tpu.data.tfdata.repeatability import tensorflow_keeps_order
 
-# XLA never sees the stop flag change, so one pass through the body lasts this long at most.
-MAX_RUN_SECS = 0.4
+# XLA never sees the stop flag change, so one pass through the body lasts about the first of these.
+# It may last up to the second for the sake of one group of unrolled steps.
+_RUN_SECS, MAX_RUN_SECS = 0.025, 0.4
 
 
 class Stopwatch:
@@ -133,7 +134,7 @@ class DeviceLoop:
 
     def run(self, cursor: Cursor, count: int) -> Ran:
         count = min(count, MAX_COUNT)
-        most = 1 if self.single_steps else max(1, min(count, int(MAX_RUN_SECS / self._step_secs)))
+        most = 1 if self.single_steps else max(1, min(count, self._steps_in_a_pass))
         is_first = self._function is None
         began = self._clock.now()
         try:
@@ -159,6 +160,11 @@ class DeviceLoop:
             self._step_secs = max(self._clock.now() - began, 1e-9) / steps
         waited = max(0.0, waited) if self._stopwatch else None  # The clock may be set back.
         return Ran(steps, bool(ended), compiled, waited_secs=waited)
+
+    @property
+    def _steps_in_a_pass(self) -> int:
+        whole_groups = UNROLL * max(1, int(_RUN_SECS / self._step_secs / UNROLL))
+        return min(whole_groups, int(MAX_RUN_SECS / self._step_secs))
 
     def _finite_loop(
         self, items: Any, item: Any, offset: tf.Tensor, count: tf.Tensor, most: tf.Tensor
