@@ -1,11 +1,15 @@
-"""Runs the demo again and again, and times each process from the outside.
+"""Runs the demo again and again on each back end, and times each process from the outside.
 
 python -m benchmarks.on_time --runs=10
+python -m benchmarks.on_time --runs=3 --busy
 """
 
 import argparse
+import contextlib
 import csv
 import json
+import multiprocessing
+import random
 import statistics
 import subprocess
 import sys
@@ -14,63 +18,101 @@ import time
 from pathlib import Path
 
 BUDGET_SECS, TARGET_SECS = 30, 0.5
+BACKENDS = ("tensorflow", "jax")
 
 
-def demo(checkout: str, *flags: str) -> dict:
+def come_and_go(seed: int) -> None:
+    """Keeps a core busy for 1 to 4 s, and then rests for 1 to 4 s."""
+    rng = random.Random(seed)
+    while True:
+        until = time.monotonic() + rng.uniform(1, 4)
+        while time.monotonic() < until:
+            pass
+        time.sleep(rng.uniform(1, 4))
+
+
+@contextlib.contextmanager
+def busy(processes: int, seed: int):
+    others = [multiprocessing.Process(target=come_and_go, args=(seed,)) for _ in range(processes)]
+    for process in others:
+        process.start()
+    try:
+        yield
+    finally:
+        for process in others:
+            process.kill()
+
+
+def demo(checkout: str, backend: str) -> dict:
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "tpu.train", "--flagfile=configs/digits.cfg", *flags]
+        flags = ["--flagfile=configs/digits.cfg", f"--backend={backend}", f"--model_dir={folder}"]
         began = time.monotonic()
         subprocess.run(
-            [*command, f"--model_dir={folder}"], cwd=checkout, capture_output=True, check=True
+            [sys.executable, "-m", "tpu.train", *flags],
+            cwd=checkout,
+            capture_output=True,
+            check=True,
         )
         secs = time.monotonic() - began
         summary = json.loads(Path(folder, "summary.json").read_text())
         with open(Path(folder, "loops.csv"), newline="") as file:
             rows = list(csv.DictReader(file))[5:]
-    uncut = [row for row in rows if not row["cut_by"]]
+    spent = summary["time_secs"]
     return {
-        "unused_secs": BUDGET_SECS - secs,
-        "exit_secs": secs - summary["elapsed_secs"],
+        "share": spent["train"] / (BUDGET_SECS - spent["startup"]),
+        "secs": {
+            "start-up": spent["startup"],
+            "compiling and trials": spent["compile"],
+            "training": spent["train"],
+            "all else": secs - spent["startup"] - spent["compile"] - spent["train"],
+            "unused": BUDGET_SECS - secs,
+        },
         "accuracy": summary["metrics"].get("val_accuracy", 0),
         "steps": summary["step"],
-        "form": summary["loop_form"],
-        "rate": statistics.median(1 / float(row["step_secs"]) for row in uncut),
-        "uncut": len(uncut),
-        "near": sum(abs(float(row["loop_secs"]) / TARGET_SECS - 1) <= 0.2 for row in uncut),
+        # Those that aimed at the target. The deadline makes the last ones shorter.
+        "loops": [
+            float(row["loop_secs"]) / TARGET_SECS for row in rows if row["cut_by"] in ("", "target")
+        ],
     }
 
 
-def report(name: str, runs: list[dict], graphs: list[float]) -> None:
-    def median(figure: str) -> float:
-        return statistics.median(run[figure] for run in runs)
-
-    near = sum(run["near"] for run in runs) / sum(run["uncut"] for run in runs)
-    print(f"{name}\n  late: {sum(run['unused_secs'] < 0 for run in runs)} of {len(runs)}")
+def report(name: str, runs: list[dict]) -> None:
+    shares, unused = [run["share"] for run in runs], [run["secs"]["unused"] for run in runs]
+    secs = {part: statistics.median(run["secs"][part] for run in runs) for part in runs[0]["secs"]}
+    loops = [loop for run in runs for loop in run["loops"]]
     print(
-        f"  median time unused: {median('unused_secs'):.2f} s; to exit: {median('exit_secs'):.2f} s"
+        name,
+        f"late: {sum(one < 0 for one in unused)} of {len(runs)}; least unused: {min(unused):.2f} s",
+        f"share after start-up that trains: {statistics.median(shares):.1%}"
+        f" ({min(shares):.1%} to {max(shares):.1%})",
+        "median seconds: " + ", ".join(f"{part} {one:.2f}" for part, one in secs.items()),
+        f"lowest accuracy: {min(run['accuracy'] for run in runs):.3f}",
+        f"median steps: {statistics.median(run['steps'] for run in runs):,.0f}",
+        f"loops after the fifth within 20% of the target:"
+        f" {statistics.mean(abs(one - 1) <= 0.2 for one in loops):.1%} of {len(loops)}",
+        f"over 1.2 times the target: {sum(one > 1.2 for one in loops)}; longest: {max(loops):.2f}",
+        sep="\n  ",
     )
-    print(f"  lowest accuracy: {min(run['accuracy'] for run in runs):.3f}")
-    print(f"  uncut loops after the fifth within 20% of the target: {near:.1%}")
-    print(f"  median steps: {median('steps'):,.0f}; steps/s: {median('rate'):,.0f}")
-    if graphs:
-        print(f"  steps/s in the form graph: {statistics.median(graphs):,.0f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=10)
+    parser.add_argument("--runs", type=int, default=10, help="on each back end")
+    parser.add_argument("--backend", action="append", choices=BACKENDS)
+    parser.add_argument(
+        "--busy", type=int, nargs="?", const=1, default=0, help="processes that come and go"
+    )
     parser.add_argument("--beside", metavar="DIR", help="another checkout, run in turns with this")
     options = parser.parse_args()
-    runs = {checkout: [] for checkout in (".", options.beside) if checkout}
-    graphs = []
-    for index in range(options.runs):
-        for checkout, done in runs.items():
-            done.append(demo(checkout))
-            print(checkout, done[-1], flush=True)
-        if index % 4 == 1 and not options.beside:
-            graphs.append(demo(".", "--loop_form=graph")["rate"])
-    for checkout, done in runs.items():
-        report(checkout, done, graphs)
+    checkouts = filter(None, (".", options.beside))
+    runs = {(one, backend): [] for one in checkouts for backend in options.backend or BACKENDS}
+    for seed in range(options.runs):
+        for (checkout, backend), done in runs.items():
+            with busy(options.busy, seed):
+                done.append(demo(checkout, backend))
+            print(checkout, backend, f"{done[-1]['share']:.1%}", flush=True)
+    for (checkout, backend), done in runs.items():
+        report(f"{checkout} on {backend}", done)
 
 
 if __name__ == "__main__":

@@ -59,9 +59,9 @@ def test_no_step_is_timed_that_would_leave_no_time_to_train():
     [
         ({"max_steps": 500}, False),  # A tenth of its 5 s is less than a trial takes.
         ({"max_steps": 5000}, True),
-        ({"time_budget": 8}, False),
-        ({"time_budget": 8, "total_time_budget": 3600}, True),  # Later jobs gain too.
-        ({"time_budget": 3, "total_time_budget": 3600}, False),  # It would use up this one.
+        ({"time_budget": 7}, False),
+        ({"time_budget": 7, "total_time_budget": 3600}, True),  # Later jobs gain too.
+        ({"time_budget": 2.8, "total_time_budget": 3600}, False),  # It would use up this one.
     ],
 )
 def test_a_trial_is_judged_by_the_whole_run(limits, is_tried):
@@ -69,5 +69,5 @@ def test_a_trial_is_judged_by_the_whole_run(limits, is_tried):
 
 
 def test_a_run_whose_jobs_die_young_leaves_the_trials_out(monkeypatch):
-    monkeypatch.setattr(Spacing, "expected_life", lambda self, now: 3)
+    monkeypatch.setattr(Spacing, "expected_life", lambda self, now: 2.8)
     assert race()[1].tried == {"graph"}

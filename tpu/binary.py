@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import gc
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -29,9 +30,9 @@ from tpu.backends.tensorflow import startup
 from tpu.options import FitOptions, SetupOptions
 from tpu.task import Task
 
-# The interpreter's exit cannot be rehearsed. This is about five times what it takes on two
-# idle cores, with TensorFlow loaded and the collector frozen.
-_EXIT_SECS = 1.25
+# The interpreter's exit cannot be rehearsed. It takes 0.2 s on two idle cores, with TensorFlow
+# loaded and the collector frozen. A share of the budget is kept for it, within these bounds.
+_EXIT_SHARE, _LEAST_EXIT_SECS, _MOST_EXIT_SECS = 0.025, 0.75, 1.25
 
 _prefix: str | None = None
 
@@ -81,8 +82,10 @@ def _train(make_task: Callable[[], Task], argv: Sequence[str], signals: Signals)
     if options.compile_cache == values.OFF:
         startup.turn_the_cache_off()
     clock, started_at = Clock(), program_start()
+    exit_secs = max(_LEAST_EXIT_SECS, _EXIT_SHARE * (options.time_budget or math.inf))
+    exit_secs = min(_MOST_EXIT_SECS, exit_secs)
     deadline = Deadline(
-        clock, started_at, Reserve(_EXIT_SECS), options.time_budget, options.deadline
+        clock, started_at, Reserve(exit_secs), options.time_budget, options.deadline
     )
 
     with contextlib.ExitStack() as watched:
@@ -118,7 +121,7 @@ def _train(make_task: Callable[[], Task], argv: Sequence[str], signals: Signals)
         host = Host(
             signals=signals,
             started_at=started_at,
-            exit_secs=_EXIT_SECS,
+            exit_secs=exit_secs,
             command=_command(options),
             hand_over=watched.close,
         )

@@ -22,9 +22,10 @@ _CLEARLY_FASTER = 1.05
 # Weights agree to rounding if they differ by this share of how far they have moved.
 _ROUNDING = 0.02
 # Forms are timed in turns of this length. On a shared machine one may mislead, so turns go on
-# until the last few agree.
-_TURN_SECS = 0.08
+# until the last few agree, or two agree on a gain that no noise explains.
+_TURN_SECS = 0.06
 _FEWEST_TURNS, _MOST_TURNS = 3, 9
+_PLAINLY_FASTER = 2.0
 # A form may run steps in groups, so short steps are tried in multiples of this.
 _GROUP, _LONGEST_GROUP_SECS = 4, 0.4
 _ONE_OFF_SECS = 0.3
@@ -149,15 +150,15 @@ class _Race:
         return max(1e-9, -self._agree([began - self._clock.now()])[0]) / max(1, count)
 
     def _agrees(self, form: str) -> bool:
-        def weights_after(form: str, steps: int) -> list[np.ndarray]:
+        def weights_after(form: str) -> list[np.ndarray]:
             self.undo()
-            self._time(form, steps)
+            self._time(form, max(2, self._group))
             return self._program.state.weights()
 
-        first, steps = self._program.first_form, max(2, self._group)
-        usual = weights_after(first, steps)
-        moved = _distance(usual, weights_after(first, 0))
-        return _distance(weights_after(form, steps), usual) <= _ROUNDING * moved
+        usual = weights_after(self._program.first_form)
+        self.undo()
+        moved = _distance(usual, self._program.state.weights())
+        return _distance(weights_after(form), usual) <= _ROUNDING * moved
 
     def _report(self, best: str, advice: str | None) -> None:
         if len(timed := self._step_secs) > 1:
@@ -173,6 +174,8 @@ class _Race:
 
 
 def _is_settled(gains: list[float]) -> bool:
+    if len(gains) == 2 and min(gains) > _PLAINLY_FASTER:
+        return True
     last = gains[-_FEWEST_TURNS:]
     return len(last) == _FEWEST_TURNS and len({gain > _CLEARLY_FASTER for gain in last}) == 1
 

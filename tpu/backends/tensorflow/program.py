@@ -103,6 +103,7 @@ class TensorFlowProgram(Program):
     def use(self, form: str) -> None:
         self._reading.stacks = form in BLOCK_FORMS
         self._loops = {name: loop for name, loop in self._loops.items() if name == form}
+        vars(self).pop("_held_batches", None)
 
     def follow(self, source: FromDataset | FromPython) -> None:
         """Its batches are stacked as before, so that the traced loops take them."""
@@ -190,12 +191,16 @@ class TensorFlowProgram(Program):
                 yield Rival(form, _SAVED_OF_TRACING[first] * self.trace_secs, draws_others)
 
     def trial_cursor(self, form: str) -> Cursor:
-        batches, layout = self._reading.sample().batches, self._reading.layout
-        sizes = [tf.nest.flatten(batch)[0].shape[0] for batch in batches]
-        full = [batch for batch, size in zip(batches, sizes, strict=True) if size == max(sizes)]
-        held = self._reading.repeated(full)
+        held, layout = self._held_batches, self._reading.layout
         is_stacked = layout and isinstance(self.loop(form).form, forms.BlockForm)
         return Cursor(layout.stack(held) if layout and is_stacked else held)
+
+    @functools.cached_property
+    def _held_batches(self) -> tf.data.Dataset:
+        batches = self._reading.sample().batches
+        sizes = [tf.nest.flatten(batch)[0].shape[0] for batch in batches]
+        full = [batch for batch, size in zip(batches, sizes, strict=True) if size == max(sizes)]
+        return self._reading.repeated(full)
 
     def is_exact(self, form: str) -> bool:
         unrolls = (
