@@ -2,7 +2,6 @@ PYTHON ?= python3
 # The newest JAX needs Python 3.12. Where pyenv has that, it only has to be named.
 PYTHON_312 ?= PYENV_VERSION=3.12 python3.12
 PIP = -m pip install --quiet --disable-pip-version-check
-JAX ?= jax
 TORCH ?= torch==2.13.0
 CODE = budget tpu tests examples benchmarks setup.py
 # The tests that matter most on the TensorFlow of TPU VMs.
@@ -36,10 +35,9 @@ test-jax-newest: .venv-jax-newest/.dev
 test-torch: .venv-torch/.dev
 	.venv-torch/bin/python -m pytest -n 2 --dist worksteal $(or $(TESTS),tests/on_torch)
 
-# Give the machine's own JAX, as in: make test-accelerator JAX='jax[cuda12]'
-test-accelerator: .venv-jax/.dev
-	.venv-jax/bin/python $(PIP) '$(JAX)'
-	.venv-jax/bin/python -m benchmarks.accelerator $(ARGS)
+# With the machine's own Python, which has JAX or PyTorch. It installs nothing.
+test-accelerator:
+	$(PYTHON) -m benchmarks.accelerator $(ARGS)
 
 test-tf220: .venv-tf220/.dev
 	.venv-tf220/bin/python -m pytest -n 2 --dist worksteal $(TESTS)

@@ -28,7 +28,6 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
-import h5py
 import numpy as np
 from absl import app
 
@@ -50,7 +49,7 @@ STRIKES = [
 ]
 PATIENCE_SECS = 600
 START_SECS = 3  # About what a forked job takes to reach its first step.
-JOBS_AT_ONCE = int(os.environ.get("JOBS_AT_ONCE", 2))  # An accelerator serves one.
+JOBS_AT_ONCE = 2
 
 # The server imports the framework and runs nothing, so a job need not wait for the import.
 FORKS = multiprocessing.get_context("forkserver")
@@ -175,6 +174,8 @@ def bad_rows(folder: Path, unbroken: Path, steps: int) -> int:
 def final_weights(folder: Path) -> dict[str, bytes]:
     if (folder / "state.npz").exists():
         return {name: array.tobytes() for name, array in np.load(folder / "state.npz").items()}
+    import h5py  # It comes with Keras, which `accelerator` does without.
+
     weights = {}
 
     def read(name: str, item: object) -> None:

@@ -1,0 +1,1 @@
+"""The checks and benchmarks that need only JAX or PyTorch. See `__main__`."""
