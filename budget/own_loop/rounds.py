@@ -15,6 +15,8 @@ from budget.own_loop.tree import Builder
 
 _SHARE = 1 / 8
 _LEAST_BYTES = 4 << 20
+# One this small never waits. It may be a generator's state, and belong with the values beside it.
+_SMALL_BYTES = 16 << 10
 
 
 class Rounds:
@@ -42,7 +44,7 @@ class Rounds:
             if _can_stand_in(like, node):
                 if name in done:
                     return like
-                if taken and taken + like.nbytes > self._most:
+                if taken and like.nbytes > max(_SMALL_BYTES, self._most - taken):
                     waiting[entry] = nodes[entry]
                     return like
                 taken += like.nbytes

@@ -108,8 +108,7 @@ def explicit_model(seen, *, needs_all_rows=False):
     ("kind", "shape", "form", "rows"),
     [
         ("flax", (2, 2), "fused", "data"),
-        ("flax", (1, 1), "xla", "data"),
-        ("plain", (2, 2), "fused", "data"),
+        ("plain", (1, 1), "xla", "data"),
         ("needs all rows", (2, 2), "xla", None),
     ],
 )

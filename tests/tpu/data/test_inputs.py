@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import budget
 import tpu
+from tests.resident import copies_for_input
 from tests.simulation import summary
 from tests.tpu.helpers import EPOCH, X, Y, fit, make_data, make_model, make_tape, scope, weights
 from tpu.data import arrays, order
@@ -245,3 +246,11 @@ def test_bad_input_gets_one_message(arguments, message, monkeypatch):
 def test_a_task_explains_the_keywords_of_model_fit_too():
     with pytest.raises(budget.UsageError, match="for validation_data, give validation"):
         tpu.Task(make_model(), (X, Y), validation_data=(X, Y))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_arrays_are_copied_once(dtype):
+    copies, x, source = copies_for_input(make_model(), dtype)
+    x[:] = 2
+    batch = source.look_up(tf.constant([len(x) - 1]))[0].numpy()
+    assert 0.9 <= copies <= 1.2 and batch.dtype == dtype and (batch == 1).all()

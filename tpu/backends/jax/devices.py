@@ -21,6 +21,7 @@ from budget.errors import UsageError
 from budget.frameworks.jax_host import on_the_host
 from budget.log import flush_streams
 from tpu.backends import workers
+from tpu.state.checkpoint import raw
 
 _AXIS = "batch"
 _OF_A_PEER = ("Gloo", "NCCL", "UNAVAILABLE", "Connection")
@@ -153,7 +154,7 @@ class Devices:
         if not self.many_workers or isinstance(leaf, jax.Array):
             return jax.device_put(leaf, sharding)
         # `device_put` would compare too, but by gathering a copy from every process.
-        mark = zlib.crc32(leaf.reshape(-1).view(np.uint8))
+        mark = zlib.crc32(raw(leaf))
         if self.agree([mark, -mark]) != [mark, -mark]:
             raise UsageError(
                 "The processes hold different weights or arrays. Give all of them the same seed "
