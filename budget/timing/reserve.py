@@ -23,7 +23,7 @@ _MOST_SLOWDOWN = 5.0
 # For the engine's own last moments.
 _MARGIN_SECS = 0.15
 # Training ends this much earlier still, since an interrupted loop takes a moment to return.
-OVERRUN_SECS = 0.35
+OVERRUN_SECS = 0.15
 
 
 class Work(enum.StrEnum):

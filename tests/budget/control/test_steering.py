@@ -107,8 +107,8 @@ def test_extend_bends_the_share_of_the_budget_with_no_jump(limit, secs):
 
     steered(Asks(50, Action.EXTEND, secs), Watches(), target_loop_secs=1, **{limit: 100})
     rises = [later - earlier for earlier, later in itertools.pairwise(shares)]
-    assert rises[:50] == pytest.approx([1 / 99.5] * 50)
-    assert rises[51:] == pytest.approx([(1 - 51 / 99.5) / (48.5 + secs)] * (47 + secs))
+    assert rises[:50] == pytest.approx([1 / 99.7] * 50)
+    assert rises[51:] == pytest.approx([(1 - 51 / 99.7) / (48.7 + secs)] * (47 + secs))
 
 
 def test_an_extended_total_outlives_a_kill_until_another_total_is_given():

@@ -143,7 +143,7 @@ PACED = {"device": Paced, "step_secs": 1, "steps_per_loop": 1, "startup_secs": 1
 
 
 def test_a_schedule_carries_on_over_restarts_and_the_run_ends_with_it(caplog):
-    options = {**PACED, "time_budget": 110.5, "max_steps": 1000}
+    options = {**PACED, "time_budget": 110.3, "max_steps": 1000}
     simulate(hooks=[first := Shares(), At(50, sends(signal.SIGTERM))], **options)
     run = simulate(hooks=[second := Shares()], **options)
     assert first.seen == pytest.approx([step / 100 for step in range(1, 51)])

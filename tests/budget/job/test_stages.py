@@ -22,7 +22,7 @@ def test_shares_split_the_training_time_and_spending_them_finishes_the_run():
     began = []
     stages = [Stage(share=0.25), Stage(share=0.75, setup=lambda engine: began.append(engine.iter))]
     run = simulate(
-        step_secs=1, target_loop_secs=10, startup_secs=20, time_budget=100.5, stages=stages
+        step_secs=1, target_loop_secs=10, startup_secs=20, time_budget=100.3, stages=stages
     )
     assert (began, run.result.step, run.result.exit_status) == ([20], 80, 0)
 
