@@ -9,7 +9,13 @@
 
 mkdir -p runs
 model_dir="runs/slurm-$SLURM_JOB_ID"
-starts="$model_dir.starts"
+for flag; do
+  case $flag in
+    *model_dir=*://* | -*model_dir) echo "Expected --model_dir=FOLDER, and no URL." >&2; exit 1 ;;
+    -*model_dir=*) model_dir=${flag#*=} ;;
+  esac
+done
+starts="runs/slurm-$SLURM_JOB_ID.starts"
 
 # A fault may pass, but a job that is killed for memory, or has a mistake in its code, gets no
 # further than the last one. So at most five jobs in a row start from the same saved step.

@@ -14,7 +14,7 @@ FINAL, FROM_OUTSIDE, FAULTS = [0, 3, 76], [75, 129, 138, 143], [1, 4, 137, 139]
 
 
 class Slurm:
-    model_dir = "runs/slurm-7"
+    model_dir, flags = "runs/slurm-7", ()
 
     def run(self, status):
         """Whether a job that ends with `status` is started, and whether another one follows."""
@@ -24,10 +24,16 @@ class Slurm:
             Path(name).chmod(0o755)
         Path("asked").write_text("")
         environment = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
-        done = subprocess.run(["bash", ROOT / "examples/slurm.sbatch"], env=environment)
+        done = subprocess.run(
+            ["bash", ROOT / "examples/slurm.sbatch", *self.flags], env=environment
+        )
         asked = Path("asked").read_text().splitlines()
         assert done.returncode == (status if asked else 1)
         return "srun" in asked, "requeue Incomplete 7" in asked
+
+
+class SlurmWithAFolder(Slurm):
+    model_dir, flags = "my run", ("--model_dir=my run",)
 
 
 class Systemd:
@@ -47,7 +53,7 @@ class Systemd:
         ]
 
 
-@pytest.fixture(params=[Slurm, Systemd])
+@pytest.fixture(params=[Slurm, SlurmWithAFolder, Systemd])
 def supervisor(request):
     return request.param()
 
@@ -74,3 +80,8 @@ def test_a_run_that_gets_further_goes_on_however_its_jobs_end(supervisor):
     for step, status in enumerate([*FROM_OUTSIDE, *FAULTS], 1):
         assert [supervisor.run(status), supervisor.run(137)] == [(True, True)] * 2
         simulate(model_dir=supervisor.model_dir, max_steps=step)
+
+
+def test_the_batch_script_refuses_a_url_since_it_could_see_no_progress_there():
+    (slurm := Slurm()).flags = ["--model_dir=memory://run"]
+    assert slurm.run(0) == (False, False)
