@@ -79,7 +79,7 @@ finetune: .venv-finetune/.hub
 	.venv/bin/python $(PIP) -e '.[test,lint]'
 	touch $@
 
-# As on a TPU VM: with the cloud extra, whose old Google libraries clash with gcsfs, and no JAX.
+# As on a TPU VM: with the cloud extra, and no JAX.
 .venv-tf220/.dev: setup.py
 	$(PYTHON) -m venv .venv-tf220
 	.venv-tf220/bin/python $(PIP) -e '.[cloud]' 'tensorflow==2.20.*' pyte pytest pytest-xdist

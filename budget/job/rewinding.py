@@ -1,4 +1,8 @@
-"""`rewind`: takes a run that has diverged back to before that, and says what is to change."""
+"""`rewind`: takes a run that has diverged back to before that, and says what is to change.
+
+Where a Keras optimizer accumulates, a bad gradient under a finite loss is laid to the step that
+applies it.
+"""
 
 from __future__ import annotations
 

@@ -40,7 +40,7 @@ class Rehearsed:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Result:
-    """How a run stands. `docs/files.md` describes each field."""
+    """How a run stands. `docs/reference.md` describes each field."""
 
     format_version: int = FORMAT_VERSION
     stop_reason: str | None = None

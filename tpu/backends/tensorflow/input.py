@@ -1,4 +1,8 @@
-"""Every kind of input as a dataset, split over the replicas if there are any."""
+"""Every kind of input as a dataset, split over the replicas if there are any.
+
+With `AutoShardPolicy.FILE`, an epoch ends when the last worker has read its files. Until then the
+others get empty batches.
+"""
 
 from __future__ import annotations
 

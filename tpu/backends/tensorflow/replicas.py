@@ -1,4 +1,8 @@
-"""What differs once a model runs under a distribution strategy."""
+"""What differs once a model runs under a distribution strategy.
+
+A last batch that does not split evenly, and `global_clipnorm`, give slightly other weights than on
+one device, as they do in Keras.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""A model's own train and test steps, each traced once for every loop form to call."""
+"""A model's own train and test steps, each traced once for every loop form to call.
+
+On a TPU and with `run_eagerly=True`, a metric's result cannot be told from a value of one batch, so
+a step that updates any metric has all its values reported by the last. There, trainable weights
+that a test step changes are not put back either.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Stacks batches into blocks, so that one call can run many steps."""
+"""Stacks batches into blocks, so that one call can run many steps.
+
+An error in the input stops training at the last whole block. The next job trains on the batches
+after it.
+"""
 
 from __future__ import annotations
 
