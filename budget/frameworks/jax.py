@@ -39,11 +39,10 @@ class _Jax(Framework):
 
     def from_raw(self, raw: np.ndarray, about: Mapping[str, Any], like: Any) -> Any:
         value = super().from_raw(raw, about, None)
-        if like is not None and like.committed:
-            sharding = _data(like).sharding
-            array = jax.make_array_from_callback(value.shape, sharding, lambda at: value[at])
-        else:  # A Python number keeps a weak type, which decides the type of what it meets.
-            array = jnp.asarray(value.item() if about["weak"] else value)
+        if about["weak"] and (like is None or not like.committed):
+            array = jnp.asarray(value.item())  # A weak type takes on the type of what it meets.
+        else:
+            array = jax_host.placed_like(value, like if like is None else _data(like))
         return jax.random.wrap_key_data(array, impl=about["key"]) if "key" in about else array
 
     def shelved(self, array: Any, shelf: Shelf) -> Callable[[Any], Any]:

@@ -1,4 +1,4 @@
-"""JAX's arrays on their way to the host, with no copy left behind.
+"""JAX's arrays on their way to the host and back, with no copy left behind.
 
 An array remembers the value that it has once brought to the host, and so does each of its shards,
 for as long as it lives. So all that reads a state goes through here.
@@ -41,6 +41,13 @@ def on_the_host(array: Any, *, copies: bool = False) -> np.ndarray:
         return np.array(array) if copies else np.asarray(array)
     is_lent = array.is_fully_replicated and next(iter(array.devices())).platform == "cpu"
     return (np.array if copies and is_lent else np.asarray)(alias(array))
+
+
+def placed_like(value: np.ndarray, like: Any) -> jax.Array:
+    """With the sharding of `like`, if that was given one."""
+    if not getattr(like, "committed", False):
+        return jax.numpy.asarray(value)
+    return jax.make_array_from_callback(value.shape, like.sharding, value.__getitem__)
 
 
 def shelved(array: jax.Array, shelf: Shelf) -> Callable[[], jax.Array]:

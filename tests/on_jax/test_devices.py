@@ -61,7 +61,7 @@ def test_a_keras_distribution_is_respected():
 def test_shardings_of_ones_own_are_kept():
     fit(alone := make_plain(), max_steps=30, model_dir="alone")
     sharding = NamedSharding(jax.make_mesh((2, 2), ("model", "data")), PartitionSpec(None, "model"))
-    for steps in (10, 30):
+    for steps in (10, 30, 30):  # The last job only reads the export.
         model = make_plain()
         model.state["weights"] = jax.device_put(model.state["weights"], sharding)
         fit(model, max_steps=steps)

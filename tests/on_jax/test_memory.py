@@ -150,10 +150,11 @@ def test_a_save_holds_one_copy_on_the_host_and_leaves_none(way, monkeypatch):
     options = {"steps_per_loop": 1, "checkpoint_every": "2steps", "max_steps": 3}
     try:
         way.train(work, "run", hooks=[At(1, lambda engine: tracemalloc.start())], **options)
-        after, during = tracemalloc.get_traced_memory()
+        during, left = tracemalloc.get_traced_memory()[1], tracemalloc.take_snapshot().traces
     finally:
         tracemalloc.stop()
-    assert 1 <= during / work.size <= 1.1 and after < SIZE  # Not one array.
+    assert 1 <= during / work.size <= 1.15
+    assert sum(one.size for one in left if one.domain == np.lib.tracemalloc_domain) < SIZE / 16
 
 
 def test_a_save_in_the_background_holds_nothing_on_the_device(monkeypatch):

@@ -19,7 +19,7 @@ import numpy as np
 
 from budget import Stage
 from budget.errors import DamagedCheckpointError, UsageError, shown
-from budget.frameworks.jax_host import on_the_host
+from budget.frameworks.jax_host import on_the_host, placed_like
 from budget.pace import WHILE_COMPILING, Pace, factor_on, share_on
 from budget.store.arrays import write_npz
 from tpu.backends import choice
@@ -245,7 +245,7 @@ class PlainTrainee:
         except (FileNotFoundError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
             raise DamagedCheckpointError(f"{EXPORT}: {error}") from None
         pairs = zip(arrays, self.read(), strict=False)
-        self.write(enumerate(jnp.asarray(x.astype(leaf.dtype, copy=False)) for x, leaf in pairs))
+        self.write(enumerate(placed_like(x.astype(old.dtype, copy=False), old) for x, old in pairs))
 
     def close(self) -> None:
         self._hyperparameters.note_the_end()

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from budget.errors import DamagedCheckpointError
-from budget.frameworks.jax_host import shelved
+from budget.frameworks.jax_host import placed_like, shelved
 from budget.store.shelf import Shelf
 from tpu.backends.jax.plain_trainee import EXPORT, PlainTrainee
 from tpu.jax_model import JaxModel
@@ -48,7 +48,7 @@ class PlainWeights:
             self._old.setdefault(
                 entry.index, shelved(leaf, self._shelf) if is_large else lambda: leaf
             )
-            return entry.index, _like(leaf, value.astype(entry.dtype, copy=False))
+            return entry.index, placed_like(value.astype(entry.dtype, copy=False), leaf)
 
         leaves = dict(enumerate(self._trainee.read()))
         self._trainee.write(replace(entry, value) for entry, _, value in values)
@@ -64,10 +64,3 @@ class PlainWeights:
             raise DamagedCheckpointError(str(error)) from None
         pairs = match(Side(self.entries, {}), Side(arrays, None), path)
         self.assign((entry, source, arrays[source]) for entry, source in pairs.items())
-
-
-def _like(leaf: Any, value: np.ndarray) -> jax.Array:
-    """With the leaf's sharding, if it was given one."""
-    if not getattr(leaf, "committed", False):
-        return jax.numpy.asarray(value)
-    return jax.make_array_from_callback(value.shape, leaf.sharding, value.__getitem__)
