@@ -69,7 +69,6 @@ def _train(job: Parts, plan: Plan) -> Generator[Plan, Loop, None]:
     with job.planner.timing(plan) as call:
         loop = job.calls.skip(1) if is_left_out else (yield plan)
         call.compiled = loop.compiled
-    loop = job.planner.with_the_wait_before(loop)
     loss = _end_loop(job, before, loop)
     if loop.steps and not is_left_out and (yield from _check_health(job, before.step, loss)):
         return _catch_up(job)
@@ -175,7 +174,7 @@ def _begin_loop(job: Parts, plan: Plan) -> bool:
 
 def _end_loop(job: Parts, before: Progress, loop: Loop) -> float | None:
     """Returns the loss of its steps."""
-    job.planner.learn(loop, secs := job.planner.loop_secs)
+    loop, secs = job.planner.learn(loop)
     reached = dataclasses.replace(before, step=before.step + loop.steps)
     if loop.error:
         job.inbox.fail(loop.error)

@@ -10,6 +10,7 @@ from budget import stops
 from budget.control.agreement import ANY, FIRST_STOP, LEAST, MOST, first_of
 from budget.control.watch import Call
 from budget.job.context import Context
+from budget.job.overdue import OVERDUE, Remainder
 from budget.records import LoopRecord
 from budget.runner import Loop
 from budget.stops import Stop
@@ -22,8 +23,6 @@ _NEW_JOB_CAUTION = 3.0
 _TELLING_SECS = 0.02
 # A stop or a save waits this long for an update at most. Schedulers kill 30 s after their signal.
 _MOST_WAIT_SECS = 15.0
-# A loop that has lasted this many times its target is interrupted, if its runner allows that.
-_OVERDUE = 1.1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,10 +83,7 @@ class Planner:
         self._job = job
         self._estimator, self._best = IterationCountEstimator(), BestStepTime()
         self._last_step_secs = self._began = 0.0
-        self._overdue_at = math.inf
-        self._empty: tuple[Loop, float] | None = (
-            None  # The last loop and its time, if no step came.
-        )
+        self._overdue_at, self._remainder = math.inf, Remainder()
 
     def recall(self, step_secs: float) -> None:
         """Takes on the step time of an earlier job, until this one has timed a loop."""
@@ -99,6 +95,7 @@ class Planner:
 
     def forget_step_time(self) -> None:
         self._estimator, self._best = IterationCountEstimator(), BestStepTime()
+        self._remainder = Remainder()
 
     @property
     def lasting_step_secs(self) -> float:
@@ -122,6 +119,8 @@ class Planner:
         if self._estimator.mean_step_secs is None and job.runner.can_interrupt:
             fit = math.inf
         sizes = [(self._wanted_steps(), ""), job.agenda.next_cut(), (fit, "deadline")]
+        if self._remainder.is_waiting:  # Not one: nothing interrupts that, not even the deadline.
+            sizes.append((2, "target"))
         steps, cut_by = min(filter(None, sizes), key=lambda size: size[0])
 
         can_compile = state.stage_is_entered or deadline.training_secs > self.compile_secs
@@ -192,23 +191,12 @@ class Planner:
         self._plan, self._began, self._overdue_at = plan, job.clock.now(), math.inf
         # A call that returns is a sign of life. So one that waits for input is interrupted only
         # once, or a stall would never show.
-        if job.runner.can_interrupt and not (job.config.steps_per_loop or self._empty):
-            self._overdue_at = self._began + _OVERDUE * job.config.target_loop_secs
+        if job.runner.can_interrupt and not (
+            job.config.steps_per_loop or self._remainder.is_waiting
+        ):
+            self._overdue_at = self._began + OVERDUE * job.config.target_loop_secs
         cutoff = min(self._overdue_at, job.deadline.cutoff())
         return job.calls.training(plan.steps, step_secs, cutoff)
-
-    def with_the_wait_before(self, loop: Loop) -> Loop:
-        """A loop that was interrupted before its first step counts as a part of the next."""
-        if self._empty:
-            earlier, secs = self._empty
-            self._began -= secs
-            waits = [one.input_wait_secs for one in (earlier, loop)]
-            waited = None if loop.input_wait_secs is None else sum(filter(None, waits))
-            compiled = earlier.compiled or loop.compiled
-            loop = dataclasses.replace(loop, compiled=compiled, input_wait_secs=waited)
-        is_overdue = self._empty or self._job.clock.now() >= self._overdue_at
-        self._empty = (loop, self.loop_secs) if is_overdue and not loop.steps else None
-        return loop
 
     @property
     def loop_secs(self) -> float:
@@ -220,9 +208,12 @@ class Planner:
         self._began += secs
         self._job.ledger.move(secs, "train", category)
 
-    def learn(self, loop: Loop, secs: float) -> None:
-        step_secs = self._estimator.mean_step_secs or 0.0
-        if loop.compiled and not self._empty:
+    def learn(self, loop: Loop) -> tuple[Loop, float]:
+        """Returns the loop and its time as the log is to have them."""
+        step_secs, remainder = self._estimator.mean_step_secs or 0.0, self._remainder
+        is_overdue = self._job.clock.now() >= self._overdue_at
+        loop, secs = remainder.row(loop, self.loop_secs, self._plan.steps, is_overdue=is_overdue)
+        if loop.compiled and not remainder.is_waiting:
             compile_secs = max(0.0, secs - loop.steps * step_secs)
             self._job.ledger.move(compile_secs, "train", "compile")
             self.compile_secs = max(self.compile_secs, compile_secs)
@@ -230,13 +221,20 @@ class Planner:
                 known = _NEW_JOB_CAUTION * self._last_step_secs or math.inf
                 self._last_step_secs = min(secs / loop.steps, known)
         elif loop.steps and self._job.state.steps_before_a_skip(self._plan.first_step):
-            self._estimator.update(secs, loop.steps)
-            self._best.update(secs, loop.steps)
-            if self.lasting_step_secs and self._estimator.mean_loop_secs >= _TELLING_SECS:
-                self._job.reserve.note_slowdown(self.usual_step_secs / self.lasting_step_secs)
-            # A loop that is cut short is mostly the cost of its call, so it can only ease a fear.
-            most = self._last_step_secs if self._plan.cut_by and step_secs else math.inf
-            self._last_step_secs = min(most, secs / loop.steps)
+            self._note_the_speed(loop.steps, secs)
+        return loop, secs
+
+    def _note_the_speed(self, steps: int, secs: float) -> None:
+        if not (timed := self._remainder.timing(steps, secs)):
+            return
+        steps, secs = timed
+        # A loop that is cut short is mostly the cost of its call, so it can only ease a fear.
+        is_cut = self._plan.cut_by not in ("", "target") and self._estimator.mean_step_secs
+        self._last_step_secs = min(secs / steps, self._last_step_secs if is_cut else math.inf)
+        self._estimator.update(secs, steps)
+        self._best.update(secs, steps)
+        if self.lasting_step_secs and self._estimator.mean_loop_secs >= _TELLING_SECS:
+            self._job.reserve.note_slowdown(self.usual_step_secs / self.lasting_step_secs)
 
     def advance(self, loop: Loop) -> float | None:
         """Moves the run past `loop`. Returns its steps' own loss: NaN if any is not finite."""

@@ -31,7 +31,7 @@ class Figures:
         elapsed_secs, time_secs, goodput: For a live or killed job, they extend to the last row.
         step_secs: Percentiles over the steps, each of which is given its loop's mean.
         median_loop_secs, input_wait_secs: Of the loops that did not compile.
-        on_target: It leaves out loops that compiled or were cut short.
+        on_target: It leaves out loops that compiled, or were cut short before their time.
         call_overhead_secs: Our own work for a loop, plus the call to the device, which is
             estimated by comparing short loops with usual ones.
         stalls: Loops that were far slower than their neighbours.

@@ -18,8 +18,8 @@ def test_loops_settle_on_the_target_and_follow_a_change_of_speed():
     run = simulate(
         step_secs=lambda step: 0.01 if step < 302 else 0.05, compile_secs=30, max_steps=562
     )
-    assert run.loop_sizes == [1, 1, 100, 100, 100, 23, 23, *[20] * 10, 14]
-    assert column("run/loops.csv", "cut_by", str)[4:8] == ["", "target", "target", ""]
+    assert run.loop_sizes == [1, 1, 100, 100, 100, *[23] * 6, *[20] * 6, 2]
+    assert column("run/loops.csv", "cut_by", str)[4:12] == ["", *["target"] * 6, ""]
     assert run.result.time_secs["compile"] == pytest.approx(30.01)
 
 
@@ -43,33 +43,56 @@ def test_a_loop_of_a_named_size_or_of_many_workers_runs_to_its_end(options):
 
 
 class Starved(Device):
-    """Its input comes five seconds late at step 201, and an interrupt ends the wait."""
+    """The batch of each step in `waits` is that late, and an interrupt ends the wait for it."""
 
-    due = None
+    waits = due = None
 
     def train(self, steps):
-        self.interrupted, began = False, self.clock.now()
-        if self.step == 201:
-            self.due = self.due or began + 5
-            while self.clock.now() < self.due and not self.interrupted:
-                self.clock.advance(0.01)
-        waited = self.clock.now() - began
-        done = 0 if self.interrupted else super().train(steps).steps
-        self.empty_loops = getattr(self, "empty_loops", 0) + (not done)
+        self.interrupted, done, waited = False, 0, 0.0
+        while done < steps and not self.interrupted:
+            self.due = self.due or self.clock.now() + self.waits.get(self.step, 0)
+            is_there = self.clock.now() >= self.due
+            self.clock.advance(0.01)
+            if is_there:
+                self.step, self.due, done = self.step + 1, None, done + 1
+            else:
+                waited += 0.01
+        self.loop_sizes.append(done)
         return Loop(done, {"loss": 1.0}, input_wait_secs=waited)
 
 
-def test_a_long_wait_for_input_is_interrupted_once_and_all_of_it_is_in_the_log():
-    run = simulate(device=Starved, max_steps=600, time_budget=60)
-    assert run.device.empty_loops == 1
-    assert max(column("run/loops.csv", "input_wait_secs", float)) == pytest.approx(5, abs=0.02)
+def starved(waits, **options):
+    return simulate(device=type("Starved", (Starved,), {"waits": waits}), **options)
+
+
+@pytest.mark.parametrize("step", [201, 250])
+def test_a_long_wait_for_input_ends_one_loop_empty_and_all_of_it_is_in_the_log(step):
+    run = starved({step: 5}, max_steps=600, time_budget=60)
+    assert run.loop_sizes.count(0) == 1
+    assert sum(column("run/loops.csv", "input_wait_secs", float)) == pytest.approx(5, abs=0.02)
     in_rows = sum(column("run/loops.csv", "loop_secs", float))
     assert in_rows == pytest.approx(run.result.time_secs["train"])
 
 
-def test_one_stall_does_not_keep_later_loops_short():
-    run = simulate(step_secs=lambda step: 40 if step == 201 else 0.01, time_budget=100)
-    assert len(run.loop_sizes) < 75 and run.ended_at > 99
+@pytest.mark.parametrize(("step", "secs"), [(6001, 30), (6050, 30), (7550, 4), (8550, 1.5)])
+@pytest.mark.parametrize("is_of_input", [True, False])
+def test_one_stall_is_not_taken_for_a_slow_machine(step, secs, is_of_input):
+    options = {"time_budget": 120, "save_secs": 10}
+    if is_of_input:
+        run = starved({step: secs}, **options)
+    else:
+        run = simulate(step_secs=lambda at: secs if at == step else 0.01, **options)
+    assert 116 < run.ended_at < 120 and len(run.loop_sizes) < 120
+
+
+def test_loops_stay_short_when_every_batch_takes_longer_than_the_target():
+    run = starved(dict.fromkeys(range(250, 999), 2), time_budget=60)
+    assert max(column("run/loops.csv", "loop_secs", float)) < 4.1 and run.ended_at < 60
+
+
+def test_input_that_hangs_is_waited_for_only_until_the_reserve():
+    run = starved({250: 1e9}, time_budget=30)
+    assert (run.result.step, run.result.saved_step) == (250, 250) and 29 < run.ended_at < 30
 
 
 def test_the_last_loops_shrink_to_fit():
