@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -37,7 +38,7 @@ class Stages:
         self._trained: set[int] | None = None
         self._annealed = contextlib.ExitStack()
 
-    @property
+    @functools.cached_property
     def follow_the_budget(self) -> bool:
         schedules = [*self._schedules, *budget_schedules_of(self._model)]
         return any(isinstance(schedule, BudgetSchedule) for schedule in schedules)
@@ -82,6 +83,7 @@ class Stages:
             model.optimizer = _fresh_copy(model.optimizer)
         if (rate := stage.learning_rate) is not None:
             model.optimizer.learning_rate = rate if callable(rate) else float(rate)
+        vars(self).pop("follow_the_budget", None)
         scales = self._config.has_a_rate_factor
         self.pacing = Pacing(model, scales=scales) if scales or budget_schedules_of(model) else None
         if self.pacing and self._config.annealer:  # Callbacks see the rate that is in use.

@@ -87,9 +87,14 @@ class BlockForm(Form):
             self._run(self._blocks.full_batches(item), offset, offset + together)
             return together
 
-        steps = tf.cond(together > 0, in_one_go, alone)
+        steps = tf.cond(together > 0, in_one_go, alone) if self._leaves_some else in_one_go()
         variant = [tf.minimum(together, 1), tf.where(together > 0, -MAX_COUNT, -size)]
         return Advance(steps, offset + steps == item.filled, variant)
+
+    @property
+    def _leaves_some(self) -> bool:
+        """Whether a step may have to run alone. That branch is slow to trace and optimize."""
+        return True
 
     def _batch(self, leaves: list[tf.Tensor]) -> Any:
         for leaf, spec in zip(leaves, tf.nest.flatten(self._blocks.spec), strict=True):
@@ -112,6 +117,10 @@ class BlockForm(Form):
 
 
 class Fused(BlockForm):
+    @property
+    def _leaves_some(self) -> bool:
+        return tf.nest.flatten(self._blocks.spec)[0].shape[0] != self._blocks.batch_size
+
     def _together(self, run: tf.Tensor) -> tf.Tensor:
         return run
 
