@@ -6,6 +6,7 @@ for as long as it lives. So all that reads a state goes through here.
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -40,7 +41,9 @@ def on_the_host(array: Any, *, copies: bool = False) -> np.ndarray:
     if not isinstance(array, jax.Array):
         return np.array(array) if copies else np.asarray(array)
     is_lent = array.is_fully_replicated and next(iter(array.devices())).platform == "cpu"
-    return (np.array if copies and is_lent else np.asarray)(alias(array))
+    value = (np.array if copies and is_lent else np.asarray)(alias(array))
+    gc.collect(0)  # JAX 0.12 holds each copy until the next step, or a collection of any kind.
+    return value
 
 
 def placed_like(value: np.ndarray, like: Any) -> jax.Array:

@@ -146,6 +146,8 @@ def test_a_load_that_fails_half_way_brings_the_old_arrays_back_from_the_disk(
 def test_a_save_holds_one_copy_on_the_host_and_leaves_none(way, monkeypatch):
     """A CPU copies a sharded array to the host, as an accelerator does every array."""
     monkeypatch.setattr(checksums, "_CHUNK_BYTES", 1 << 16)
+    if not np.asarray(on_jax.ballast(SIZE, 1).model.state[0]).flags.owndata:
+        pytest.skip("From JAX 0.12 on, tracemalloc cannot see the copies. test-accelerator can.")
     work = on_jax.ballast(32 * SIZE, 2 * ARRAYS)
     options = {"steps_per_loop": 1, "checkpoint_every": "2steps", "max_steps": 3}
     try:
