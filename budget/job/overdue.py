@@ -8,20 +8,20 @@ from budget.runner import Loop
 
 # A loop is interrupted once it has lasted this many times its target.
 OVERDUE = 1.1
-# One stall can slow two loops: the one that it begins in, and the one that it ends in.
-_MOST_PARTS = 3
+# One stall can slow this many loops: the one that it begins in, and the one that it ends in.
+_LOOPS_OF_A_STALL = 2
 
 
-class Remainder:
-    """What an overdue loop has left undone.
+class Overdue:
+    """Holds back the timings of such loops, until it is clear what has slowed them.
 
-    Timed by itself, such a loop would make a stall look like a slow machine, and the job would end
-    early. So it is timed together with the loops that do the rest of its steps.
+    Taken at once, they would make one stall look like a slow machine or like one long step, and the
+    job would end early.
     """
 
     def __init__(self) -> None:
-        self._planned = 0
-        self._parts: list[tuple[int, float]] = []
+        self._in_a_row = 0
+        self._held: list[tuple[int, float]] = []
         self._empty: tuple[Loop, float] | None = None
 
     @property
@@ -29,24 +29,25 @@ class Remainder:
         """Whether the last loop was overdue before its first step, as when it waits for input."""
         return self._empty is not None
 
-    def row(self, loop: Loop, secs: float, planned: int, *, is_overdue: bool) -> tuple[Loop, float]:
+    def row(self, loop: Loop, secs: float, *, is_overdue: bool) -> tuple[Loop, float]:
         """Takes each loop. One with no step has no row in the log, so its time goes to the next."""
-        if is_overdue and loop.steps < planned and not self._planned:
-            self._planned = planned
         if self._empty:
-            earlier, earlier_secs = self._empty
+            (earlier, earlier_secs), is_overdue = self._empty, True
             waits = [one.input_wait_secs for one in (earlier, loop)]
             waited = None if loop.input_wait_secs is None else sum(filter(None, waits))
             compiled, secs = earlier.compiled or loop.compiled, earlier_secs + secs
             loop = dataclasses.replace(loop, compiled=compiled, input_wait_secs=waited)
-        self._empty = (loop, secs) if not loop.steps and (is_overdue or self._empty) else None
+        self._empty = (loop, secs) if is_overdue and not loop.steps else None
+        if loop.steps:
+            self._in_a_row = self._in_a_row + 1 if is_overdue else 0
         return loop, secs
 
-    def timing(self, steps: int, secs: float) -> tuple[int, float] | None:
-        """The steps and the time to judge the speed by, or None until more steps are done."""
-        self._parts.append((steps, secs))
-        steps, secs = sum(one for one, _ in self._parts), sum(one for _, one in self._parts)
-        if steps < self._planned and len(self._parts) < _MOST_PARTS:
-            return None
-        self._planned, self._parts = 0, []
-        return steps, secs
+    def timings(self, steps: int, secs: float) -> list[tuple[int, float]]:
+        """Takes that of the last row, and gives the steps and times to judge the speed by."""
+        self._held.append((steps, secs))
+        if 0 < self._in_a_row <= _LOOPS_OF_A_STALL:
+            return []
+        held, self._held = self._held, []
+        if self._in_a_row:
+            return held
+        return [(sum(steps for steps, _ in held), sum(secs for _, secs in held))]

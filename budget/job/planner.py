@@ -10,7 +10,7 @@ from budget import stops
 from budget.control.agreement import ANY, FIRST_STOP, LEAST, MOST, first_of
 from budget.control.watch import Call
 from budget.job.context import Context
-from budget.job.overdue import OVERDUE, Remainder
+from budget.job.overdue import OVERDUE, Overdue
 from budget.records import LoopRecord
 from budget.runner import Loop
 from budget.stops import Stop
@@ -83,7 +83,7 @@ class Planner:
         self._job = job
         self._estimator, self._best = IterationCountEstimator(), BestStepTime()
         self._last_step_secs = self._began = 0.0
-        self._overdue_at, self._remainder = math.inf, Remainder()
+        self._overdue_at, self._overdue = math.inf, Overdue()
 
     def recall(self, step_secs: float) -> None:
         """Takes on the step time of an earlier job, until this one has timed a loop."""
@@ -95,7 +95,7 @@ class Planner:
 
     def forget_step_time(self) -> None:
         self._estimator, self._best = IterationCountEstimator(), BestStepTime()
-        self._remainder = Remainder()
+        self._overdue = Overdue()
 
     @property
     def lasting_step_secs(self) -> float:
@@ -119,7 +119,7 @@ class Planner:
         if self._estimator.mean_step_secs is None and job.runner.can_interrupt:
             fit = math.inf
         sizes = [(self._wanted_steps(), ""), job.agenda.next_cut(), (fit, "deadline")]
-        if self._remainder.is_waiting:  # Not one: nothing interrupts that, not even the deadline.
+        if self._overdue.is_waiting:  # Not one: nothing interrupts that, not even the deadline.
             sizes.append((2, "target"))
         steps, cut_by = min(filter(None, sizes), key=lambda size: size[0])
 
@@ -191,9 +191,7 @@ class Planner:
         self._plan, self._began, self._overdue_at = plan, job.clock.now(), math.inf
         # A call that returns is a sign of life. So one that waits for input is interrupted only
         # once, or a stall would never show.
-        if job.runner.can_interrupt and not (
-            job.config.steps_per_loop or self._remainder.is_waiting
-        ):
+        if job.runner.can_interrupt and not (job.config.steps_per_loop or self._overdue.is_waiting):
             self._overdue_at = self._began + OVERDUE * job.config.target_loop_secs
         cutoff = min(self._overdue_at, job.deadline.cutoff())
         return job.calls.training(plan.steps, step_secs, cutoff)
@@ -210,10 +208,10 @@ class Planner:
 
     def learn(self, loop: Loop) -> tuple[Loop, float]:
         """Returns the loop and its time as the log is to have them."""
-        step_secs, remainder = self._estimator.mean_step_secs or 0.0, self._remainder
-        is_overdue = self._job.clock.now() >= self._overdue_at
-        loop, secs = remainder.row(loop, self.loop_secs, self._plan.steps, is_overdue=is_overdue)
-        if loop.compiled and not remainder.is_waiting:
+        step_secs, is_short = self._estimator.mean_step_secs or 0.0, loop.steps < self._plan.steps
+        is_overdue = is_short and self._job.clock.now() >= self._overdue_at
+        loop, secs = self._overdue.row(loop, self.loop_secs, is_overdue=is_overdue)
+        if loop.compiled and not self._overdue.is_waiting:
             compile_secs = max(0.0, secs - loop.steps * step_secs)
             self._job.ledger.move(compile_secs, "train", "compile")
             self.compile_secs = max(self.compile_secs, compile_secs)
@@ -221,13 +219,11 @@ class Planner:
                 known = _NEW_JOB_CAUTION * self._last_step_secs or math.inf
                 self._last_step_secs = min(secs / loop.steps, known)
         elif loop.steps and self._job.state.steps_before_a_skip(self._plan.first_step):
-            self._note_the_speed(loop.steps, secs)
+            for timing in self._overdue.timings(loop.steps, secs):
+                self._note_the_speed(*timing)
         return loop, secs
 
     def _note_the_speed(self, steps: int, secs: float) -> None:
-        if not (timed := self._remainder.timing(steps, secs)):
-            return
-        steps, secs = timed
         # A loop that is cut short is mostly the cost of its call, so it can only ease a fear.
         is_cut = self._plan.cut_by not in ("", "target") and self._estimator.mean_step_secs
         self._last_step_secs = min(secs / steps, self._last_step_secs if is_cut else math.inf)

@@ -29,8 +29,8 @@ class IterationCountEstimator:
     The step time is the total runtime over the total steps of up to `capacity` loops, or of the
     last three if those have drifted away from the rest. Two kinds of loop are treated apart:
 
-    1. One that was cut to under half its size is mostly the fixed cost of a call. It is left
-       out, unless a whole buffer of such loops has come in a row.
+    1. One that was cut to under half its size, before its time was up, is mostly the fixed cost
+       of a call. It is left out, unless a whole buffer of such loops has come in a row.
     2. One that is much faster or slower replaces the loops before it. Nothing speeds a loop up by
        accident, but a slow one may be a stall, so it is believed only if the next is slow too.
 
@@ -77,7 +77,8 @@ class IterationCountEstimator:
             return
         self._last_secs = runtime_secs
         full_size = min(self._answer, max((one.steps for one in self._samples), default=0))
-        self._cut_in_a_row = self._cut_in_a_row + 1 if count < full_size / 2 else 0
+        is_cut = count < full_size / 2 and runtime_secs < self._answered_for
+        self._cut_in_a_row = self._cut_in_a_row + 1 if is_cut else 0
         if not 0 < self._cut_in_a_row < self._capacity:
             self._admit(_Sample(runtime_secs, count))
 

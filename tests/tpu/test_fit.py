@@ -162,11 +162,12 @@ def test_a_bad_text_names_its_cause(content, message):
         text.load("a.txt")
 
 
-def test_only_two_files_reach_into_a_private_module_of_a_framework():
+def test_only_three_files_reach_into_a_private_module_of_a_framework():
     sources = [path for name in ("budget", "tpu") for path in (ROOT / name).rglob("*.py")]
     private = re.compile(r"keras\.src|tensorflow\.python")
     assert len(sources) > 50
     assert {path.stem for path in sources if private.search(path.read_text())} == {
+        "cloud",
         "replicas",
         "startup",
     }

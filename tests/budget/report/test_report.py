@@ -141,7 +141,7 @@ def test_percentiles_stalls_and_changes_of_speed(report):
     assert figures["speed_changes"] == [
         pytest.approx({"step": 401, "from_secs": 0.1, "to_secs": 0.2})
     ]
-    assert figures["on_target"] == pytest.approx(1 - 2 / figures["loops"])
+    assert figures["on_target"] == pytest.approx(1 - 2 / (figures["loops"] - 1))
 
 
 def test_a_log_saved_in_a_spreadsheet_gives_the_same_report(report):

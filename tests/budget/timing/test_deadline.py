@@ -18,8 +18,8 @@ def test_loops_settle_on_the_target_and_follow_a_change_of_speed():
     run = simulate(
         step_secs=lambda step: 0.01 if step < 302 else 0.05, compile_secs=30, max_steps=562
     )
-    assert run.loop_sizes == [1, 1, 100, 100, 100, *[23] * 6, *[20] * 6, 2]
-    assert column("run/loops.csv", "cut_by", str)[4:12] == ["", *["target"] * 6, ""]
+    assert run.loop_sizes == [1, 1, 100, 100, 100, *[23] * 3, *[20] * 9, 11]
+    assert column("run/loops.csv", "cut_by", str)[4:9] == ["", *["target"] * 3, ""]
     assert run.result.time_secs["compile"] == pytest.approx(30.01)
 
 
